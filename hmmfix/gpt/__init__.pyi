@@ -1,0 +1,17 @@
+from .config import PRESETS as PRESETS
+from .config import Architecture as Architecture
+from .config import Recipe as Recipe
+from .data import Data as Data
+from .data import sampled_data as sampled_data
+from .data import split_text as split_text
+from .data import text_data as text_data
+from .files import Training as Training
+from .files import load as load
+from .files import load_training as load_training
+from .files import save as save
+from .generation import generate as generate
+from .model import GPT as GPT
+from .pretrained import load_gpt2 as load_gpt2
+from .tokenizers import Characters as Characters
+from .training import mean_loss as mean_loss
+from .training import train as train

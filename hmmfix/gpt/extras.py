@@ -1,0 +1,12 @@
+"""Optional packages, with the mend named when one is absent."""
+
+import importlib
+from types import ModuleType
+
+
+def import_extra(name: str) -> ModuleType:
+    """Import a module that the `lab` extra installs."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(f"this needs {name}: run `pip install 'hmmfix[lab]'`") from error

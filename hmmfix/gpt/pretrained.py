@@ -1,0 +1,106 @@
+"""GPT-2's published weights, from the Hugging Face hub or a folder, without PyTorch."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from hmmfix.storage import PathLike
+
+from .config import Architecture
+from .extras import import_extra
+from .model import GPT
+from .tokenizers import BytePairs, Numbers, Tokenizer
+from .transformer import weight_shapes
+
+_FILES = ["config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"]
+# Settings that would change the arithmetic, each with the one value that this transformer has.
+_REQUIRED = {
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+}
+_THEIR_WORDS = {
+    "token": "wte",
+    "position": "wpe",
+    "output": "lm_head",
+    "final_norm": "ln_f",
+    "attention_norm": "ln_1",
+    "mlp_norm": "ln_2",
+    "qkv": "attn.c_attn",
+    "mix": "attn.c_proj",
+    "expand": "mlp.c_fc",
+    "contract": "mlp.c_proj",
+    "gain": "weight",
+}
+
+
+def is_hub_name(name: PathLike) -> bool:
+    """Tell `owner/name` from the path of a file, so that a mistyped path does not go to the network."""
+    path = Path(name)
+    looks_right = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) and path.suffix != ".safetensors"
+    return bool(looks_right) and not path.parent.exists()
+
+
+def _download(name: str) -> Path:
+    hub = import_extra("huggingface_hub")
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=_FILES))
+    except Exception as error:  # Its network errors share no narrower base across versions.
+        reason = (str(error) or type(error).__name__).splitlines()[0]
+        raise OSError(
+            f"{name} is not a file or folder, and Hugging Face did not supply it: {reason}"
+        ) from error
+
+
+def _architecture(config: dict[str, Any]) -> Architecture:
+    if config["model_type"] != "gpt2":
+        raise ValueError(f"its model_type is {config['model_type']!r}")
+    for setting, value in _REQUIRED.items():
+        if config.get(setting, value) != value:
+            raise ValueError(f"its {setting} is {config[setting]!r}, and only {value!r} is supported")
+    sizes = (config[name] for name in ("n_layer", "n_head", "n_embd", "n_positions"))
+    layers, heads, width, context = sizes
+    tied = config.get("tie_word_embeddings", True)
+    return Architecture(layers, heads, width, context, tied=tied, activation="gelu")
+
+
+def _their_name(name: str) -> str:
+    return ".".join(
+        f"h.{word}" if word.isdigit() else _THEIR_WORDS.get(word, word) for word in name.split(".")
+    )
+
+
+def _tokenizer(folder: Path) -> Tokenizer:
+    if (folder / "tokenizer.json").exists():
+        return BytePairs((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    parts = [folder / "vocab.json", folder / "merges.txt"]
+    if all(part.exists() for part in parts):
+        return BytePairs(import_extra("tokenizers").ByteLevelBPETokenizer(*map(str, parts)).to_str())
+    return Numbers()
+
+
+def load_gpt2(name: PathLike) -> GPT:
+    """Return a model of the GPT-2 family, from a folder or by a name such as `openai-community/gpt2`."""
+    folder = Path(name) if Path(name).is_dir() else _download(str(name))
+    for needed in _FILES[:2]:
+        if not (folder / needed).is_file():
+            raise FileNotFoundError(f"{name} has no {needed}, which a GPT-2 model needs")
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        shape = _architecture(config)
+        stored = safetensors.numpy.load_file(folder / "model.safetensors")
+        theirs = {key.removeprefix("transformer."): array for key, array in stored.items()}
+        names = weight_shapes(shape, config["vocab_size"])
+        weights = {ours: jnp.asarray(np.asarray(theirs[_their_name(ours)], np.float32)) for ours in names}
+        return GPT(shape, weights, _tokenizer(folder))
+    except KeyError as error:
+        raise ValueError(f"cannot read {name} as GPT-2: it lacks {error}") from error
+    except (ValueError, TypeError, safetensors.SafetensorError) as error:
+        raise ValueError(f"cannot read {name} as GPT-2: {error}") from error
