@@ -60,5 +60,7 @@ class Recipe:
 PRESETS = {
     # The model of "Coherent Wave Dynamics and Language Generation of a Generative Pre-trained Transformer".
     "waves": Recipe(Architecture(layers=8, heads=6, width=192, context=128), 64, 1e-3, dropout=0.2),
-    "tiny": Recipe(Architecture(layers=2, heads=2, width=32, context=32), 16, 3e-3),
+    "tiny": Recipe(Architecture(layers=2, heads=2, width=32, context=32), 32, 2e-3),
+    # For samples from a small HMM. Without the decay, the noise of the steps keeps it from the exact loss.
+    "process": Recipe(Architecture(layers=3, heads=4, width=64, context=16), 64, 3e-3, decay_steps=2000),
 }

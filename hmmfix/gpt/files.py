@@ -84,8 +84,8 @@ def load_training(path: PathLike) -> Training:
     try:
         about = header["training"]
         recipe = Recipe(**about["recipe"] | {"architecture": model.architecture})
-        layout = jax.tree.structure(jax.eval_shape(optimiser(recipe).init, model.weights))
-        leaves = [jnp.asarray(arrays[f"{_OPTIMISER}{i}"]) for i in range(layout.num_leaves)]
+        blanks, layout = jax.tree.flatten(jax.eval_shape(optimiser(recipe).init, model.weights))
+        leaves = [jnp.asarray(arrays[f"{_OPTIMISER}{i}"]) for i in range(len(blanks))]
         state = jax.tree.unflatten(layout, leaves)
         return Training(model, recipe, about["seed"], about["data_fingerprint"], state, about["history"])
     except (KeyError, TypeError) as error:

@@ -18,7 +18,7 @@ from .model import GPT
 from .tokenizers import BytePairs, Numbers, Tokenizer
 from .transformer import weight_shapes
 
-_FILES = ["config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"]
+_FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 # Settings that would change the arithmetic, each with the one value that this transformer has.
 _REQUIRED = {
     "activation_function": "gelu_new",
@@ -51,12 +51,13 @@ def is_hub_name(name: PathLike) -> bool:
 def _download(name: str) -> Path:
     hub = import_extra("huggingface_hub")
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=_FILES))
+        paths = [Path(hub.hf_hub_download(name, file)) for file in _FILES]
     except Exception as error:  # Its network errors share no narrower base across versions.
         reason = (str(error) or type(error).__name__).splitlines()[0]
         raise OSError(
             f"{name} is not a file or folder, and Hugging Face did not supply it: {reason}"
         ) from error
+    return paths[0].parent
 
 
 def _architecture(config: dict[str, Any]) -> Architecture:
@@ -80,9 +81,6 @@ def _their_name(name: str) -> str:
 def _tokenizer(folder: Path) -> Tokenizer:
     if (folder / "tokenizer.json").exists():
         return BytePairs((folder / "tokenizer.json").read_text(encoding="utf-8"))
-    parts = [folder / "vocab.json", folder / "merges.txt"]
-    if all(part.exists() for part in parts):
-        return BytePairs(import_extra("tokenizers").ByteLevelBPETokenizer(*map(str, parts)).to_str())
     return Numbers()
 
 

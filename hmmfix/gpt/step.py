@@ -42,7 +42,7 @@ def window_losses(
 
 
 def pieces_for(recipe: Recipe) -> int:
-    """Return into how many equal parts to cut a batch: on a CPU, enough to keep activations near the cache."""
+    """Return how many equal parts to cut a batch into: on a CPU, enough to keep activations in cache."""
     if jax.default_backend() != "cpu":
         return 1
     rows = max(1, _PIECE_ELEMENTS // (recipe.architecture.context * recipe.architecture.width))

@@ -50,15 +50,15 @@ class BytePairs:
 
     @cached_property
     def _tokenizer(self) -> Any:
+        library = import_extra("tokenizers")
         try:
-            return import_extra("tokenizers").Tokenizer.from_str(self.definition)
-        except ImportError:
-            raise
+            parsed = library.Tokenizer.from_str(self.definition)
         except Exception as error:  # The library raises nothing narrower.
             raise ValueError(f"the model's tokenizer.json is damaged ({error})") from error
+        return parsed.compile() if hasattr(parsed, "compile") else parsed  # A step that version 1.0 added.
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), skip_special_tokens=False)
