@@ -1,0 +1,2 @@
+from .equation import apply_map as apply_map
+from .equation import solve_backward as solve_backward

@@ -1,0 +1,120 @@
+"""Running a verb over a batch: the one place that decides between the host and a staged program."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hmmfix import memory
+from hmmfix.batch import Batch, Group, as_batch
+from hmmfix.engine import ladder, plan, transforms
+from hmmfix.engine.host import Host
+from hmmfix.engine.tile import Result, Rows, Verb
+from hmmfix.model import HMM
+from hmmfix.pytree import is_traced
+from hmmfix.sizes import padded_length, round_up
+
+_HOST = Host()
+_solve_on_device = jax.jit(transforms.solve_staged, static_argnums=0)
+
+
+class Answer(NamedTuple):
+    """A verb's result for each group of a batch, to be read in the shape of the user's input."""
+
+    batch: Batch
+    results: list[Result]
+    dtype: np.dtype
+
+    @property
+    def log_likelihood(self) -> Any:
+        return self.batch.per_sequence([r.log_likelihood.astype(self.dtype) for r in self.results])
+
+    @property
+    def by_step(self) -> Any:
+        return jax.tree.map(lambda *parts: self.batch.per_step(parts), *[r.by_step for r in self.results])
+
+    @property
+    def by_row(self) -> Any:
+        return jax.tree.map(lambda *parts: self.batch.per_sequence(parts), *[r.by_row for r in self.results])
+
+
+def read(model: HMM, obs: Any, lengths: Any = None) -> Batch:
+    """Read observations for a model."""
+    if not isinstance(model, HMM):
+        raise TypeError(f"the model must be an hmmfix.HMM, not {type(model).__name__}")
+    if model.initial.ndim != 1:
+        raise ValueError("this is a stack of models: map the call over it with jax.vmap")
+    batch = as_batch(obs, lengths, model.emission)
+    if model.is_time_varying and len(model.transition) < batch.longest - 1:
+        raise ValueError(
+            f"a sequence has {batch.longest} steps, which takes {batch.longest - 1} transition matrices, "
+            f"but the model has {len(model.transition)}"
+        )
+    return batch
+
+
+def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[Any]) -> Answer:
+    """Run a verb. `inputs` gives further fields of `Rows`, each with an entry for each group.
+
+    On concrete values, a bad observation raises, and log-likelihoods and totals are NumPy float64.
+    """
+    if width := verb.output_width(model):
+        steps = sum(group.values.shape[0] * group.values.shape[1] for group in batch.groups)
+        advice = (
+            "pass fewer sequences at a time, or use log_likelihood, predict_top or stream, which keep less"
+        )
+        memory.require(steps * width * model.dtype.itemsize, f"{verb.name} ({steps:,} x {width:,})", advice)
+    bare, results = model.without_labels(), []
+    for number, group in enumerate(batch.groups):
+        rows = Rows(group.values, group.lengths, **{name: parts[number] for name, parts in inputs.items()})
+        if bare.memo("is traced", lambda: is_traced(bare)) or is_traced(rows):
+            result = _run_traced(verb, bare, rows)
+        elif plan.on_cpu():
+            result = ladder.solve(_HOST, verb, bare, jax.tree.map(np.asarray, rows))
+        else:
+            result = _run_on_device(verb, bare, rows)
+        if isinstance(result.invalid, np.ndarray) and result.invalid.any():
+            _raise_for_invalid(model, group, int(result.invalid.argmax()))
+        results.append(result)
+    return Answer(batch, results, model.dtype)
+
+
+def _run_traced(verb: Verb, model: HMM, rows: Rows) -> Result:
+    if not verb.exact:
+        return _solve_on_device(verb, model, rows)
+    values, rest = transforms.split_wide(rows.values)
+    return transforms.solve_traced(verb, model, rows._replace(values=values), rest)
+
+
+def _run_on_device(verb: Verb, model: HMM, rows: Rows) -> Result:
+    """Keep all the work on the accelerator, padded to one of a few shapes; fetch only the small results."""
+    count, steps = rows.values.shape[:2]
+    extra = [round_up(count, 4) - count, padded_length(steps, count, model.num_states) - steps]
+
+    def pad(array: Any, axes: int) -> Any:
+        widths = [(0, size) for size in extra[:axes]] + [(0, 0)] * (array.ndim - axes)
+        return (
+            (np if isinstance(array, np.ndarray) else jnp).pad(array, widths) if any(extra[:axes]) else array
+        )
+
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        padded = jax.tree.map(lambda array: pad(array, 1), rows._replace(values=None, by_step=None))
+        values, by_step = jax.tree.map(lambda array: pad(array, 2), (rows.values, rows.by_step))
+        result = _solve_on_device(verb, model, padded._replace(values=values, by_step=by_step))
+        by_step = jax.tree.map(lambda array: array[:count, : array.shape[1] - extra[1]], result.by_step)
+        small = jax.tree.map(
+            lambda array: np.asarray(array)[:count], result._replace(by_step=None, totals=None)
+        )
+    return small._replace(by_step=by_step, totals=jax.device_get(result.totals))
+
+
+def _raise_for_invalid(model: HMM, group: Group, row: int) -> None:
+    values = np.asarray(group.values)[row, : group.lengths[row]]
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        position = int(model.emission.invalid(jnp.asarray(values)).argmax())
+    raise ValueError(
+        f"sequence {group.index[row]}, position {position}: the value is {values[position].tolist()}, "
+        f"but it must be {model.emission.support}"
+    )

@@ -1,0 +1,128 @@
+"""The block fixed-point solver, which runs a long sequence at the speed of a batch.
+
+Blocks run side by side from guessed boundaries, hand their ends to their neighbours, and repeat. The filter
+never expands Hilbert's projective distance, nor the backward pass the L1 distance, so the sum of the
+mismatches at the boundaries bounds the error.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from hmmfix.engine.plan import Blocks
+from hmmfix.engine.tile import Job, Result, Rows
+from hmmfix.engine.verbs import Score
+from hmmfix.kernels.algebra import Scaled
+from hmmfix.model import HMM
+
+_MOST_PASSES = 32
+# Passes go on only while each cuts the error to this share, so a chain that never forgets wastes two.
+_PROGRESS = 0.7
+
+
+class _State(NamedTuple):
+    before: Any
+    after: Any
+    error: Any
+    earlier_error: Any
+    passes: Any
+
+
+def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blocks) -> Result:
+    """Run a job by blocks. A sequence whose boundaries do not settle gets a NaN log-likelihood."""
+    xp, d = executor.xp, model.num_states
+    count, steps = rows.values.shape[:2]
+    pieces = -(-steps // blocks.length)
+    cut = _cut(xp, rows, pieces, blocks.length)
+    in_use = cut.lengths.reshape(count, pieces) > 0
+    start = xp.full((count, d), np.nan) if rows.before is None else rows.before
+    tolerance = 1e-5 if model.dtype == np.float32 else 1e-12
+
+    def by_sequence(array: Any) -> Any:
+        return array.reshape(count, pieces, *array.shape[1:])
+
+    def pass_forward(ends: Any) -> Any:
+        return xp.concatenate([start[:, None], by_sequence(ends)[:, :-1]], 1).reshape(-1, d)
+
+    def pass_backward(firsts: Any) -> Any:
+        return xp.concatenate([by_sequence(firsts)[:, 1:], xp.zeros((count, 1, d))], 1).reshape(-1, d)
+
+    def run_up(job: Job, window: slice, before: Any) -> Result:
+        values, by_step = jax.tree.map(lambda array: array[:, window], (cut.values, cut.by_step))
+        lengths = xp.minimum(cut.lengths, blocks.run_up)
+        return executor.map(job, model, Rows(values, lengths, by_step, cut.by_row, before))
+
+    def one_pass(state: _State) -> tuple[_State, Result]:
+        result = executor.map(
+            job._replace(edges=True), model, cut._replace(before=state.before, after=state.after)
+        )
+        before, after = pass_forward(result.end), None
+        gaps = _projective_distance(xp, job, by_sequence(before)[:, 1:], by_sequence(state.before)[:, 1:])
+        if job.verb.looks_back:
+            after = pass_backward(result.first)
+            gaps = gaps + by_sequence(xp.abs(after - state.after).sum(1))[:, :-1]
+        rounding = (1 + job.verb.looks_back) * 16 * np.finfo(job.algebra.dtype).eps.item()
+        error = xp.where(in_use[:, 1:], xp.maximum(gaps - rounding, 0), 0).sum(1)
+        error = xp.where(xp.isfinite(by_sequence(result.log_likelihood)).all(1), error, np.nan)
+        return _State(before, after, error, state.error, state.passes + 1), result
+
+    def again(state: _State, _: Result) -> Any:
+        improving = (state.error > tolerance) & (state.error < _PROGRESS * state.earlier_error)
+        return improving.any() & (state.passes < _MOST_PASSES)
+
+    uniform = xp.full((count * pieces, d), -np.log(d))
+    before = pass_forward(run_up(Job(Score(), job.algebra, True), slice(-blocks.run_up, None), uniform).end)
+    after = None
+    if job.verb.looks_back:
+        after = pass_backward(
+            run_up(job._replace(edges=True, outputs=False), slice(blocks.run_up), before).first
+        )
+    unknown = xp.full(count, np.inf)
+    state, result = executor.repeat(one_pass, _State(before, after, unknown, unknown, np.int32(0)), again)
+
+    settled = state.error <= tolerance
+    totals = result.totals
+    if totals is not None:  # Totals cannot be taken apart by sequence, so all stand or fall together.
+        settled = settled.all()
+        totals = jax.tree.map(lambda total: xp.where(settled, total, 0), totals)
+    parts = jax.tree.map(by_sequence, result._replace(totals=None))
+    final = xp.maximum(in_use.sum(1) - 1, 0)
+    first, last, end = None, None, None
+    if job.verb.needs_edges:
+        first = jax.tree.map(lambda array: array[:, 0], parts.first)
+        last, end = jax.tree.map(lambda array: array[xp.arange(count), final], (parts.last, parts.end))
+    return Result(
+        xp.where(settled, parts.log_likelihood.sum(1), np.nan),
+        jax.tree.map(
+            lambda a: a.reshape(count, pieces * blocks.length, *a.shape[3:])[:, :steps], parts.by_step
+        ),
+        jax.tree.map(lambda array: array.sum(1, dtype=np.float64).astype(array.dtype), parts.by_row),
+        totals,
+        first,
+        last,
+        end,
+        parts.invalid.any(1),
+    )
+
+
+def _cut(xp: Any, rows: Rows, pieces: int, length: int) -> Rows:
+    def into_blocks(array: Any) -> Any:
+        if extra := pieces * length - array.shape[1]:
+            array = xp.pad(array, [(0, 0), (0, extra)] + [(0, 0)] * (array.ndim - 2))
+        return array.reshape(-1, length, *array.shape[2:])
+
+    values, by_step = jax.tree.map(into_blocks, (rows.values, rows.by_step))
+    lengths = xp.clip(rows.lengths[:, None] - length * xp.arange(pieces, dtype=np.int32)[None], 0, length)
+    return Rows(
+        values, lengths.ravel(), by_step, jax.tree.map(lambda a: xp.repeat(a, pieces, 0), rows.by_row)
+    )
+
+
+def _projective_distance(xp: Any, job: Job, a: Any, b: Any) -> Any:
+    """Bound Hilbert's distance between log-beliefs. Shared zeros agree; a one-sided zero is far."""
+    if isinstance(job.algebra, Scaled):  # The sweep's guard answers for what lies under this floor.
+        floor = np.log(job.algebra.negligible)
+        a, b = xp.maximum(a, floor), xp.maximum(b, floor)
+    gap = xp.where(a == b, 0, a) - xp.where(a == b, 0, b)
+    return xp.clip(gap.max(-1), 0, 50) - xp.clip(gap.min(-1), -50, 0)

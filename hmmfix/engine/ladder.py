@@ -1,0 +1,109 @@
+"""From the fastest way of running a verb to the safest: rows that one rung cannot vouch for go to the next."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from hmmfix import parameters
+from hmmfix.engine import plan
+from hmmfix.engine.blocks import solve_in_blocks
+from hmmfix.engine.tile import Job, Result, Rows, Verb
+from hmmfix.kernels.algebra import Algebra, LogSum, MaxPlus, Scaled
+from hmmfix.model import HMM
+
+# Rounding errors pile up for as long as the chain remembers. Float32 keeps the accuracy promise if the
+# sequence is this short, or if the chain forgets this share of its past at each step.
+_SHORT = 1024
+_FORGETS = 4e-3
+_SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+
+
+class Rung(NamedTuple):
+    algebra: Algebra
+    blocks: plan.Blocks | None = None
+    applies: Any = True
+
+
+def paths_last(model: HMM) -> bool:
+    return model.num_states <= plan.FEW_STATES
+
+
+def _least_transition(model: HMM) -> float:
+    return model.memo("least transition", lambda: parameters.on_host(*model.stored_transition).min())
+
+
+def _overlap(transition: Any) -> Any:
+    """Doeblin's coefficient: the share of the past that one step is sure to erase."""
+    return transition.min(-2).sum(-1).min()
+
+
+def _forgets_quickly(model: HMM) -> bool:
+    def measure() -> bool:
+        power = np.asarray(model.transition)
+        # A sparse chain can forget quickly although no single step shows it.
+        for steps in (1, 2, 4, 8, 16):
+            if _overlap(power) >= steps * _FORGETS:
+                return True
+            if model.is_time_varying:
+                break
+            power = power @ power
+        return False
+
+    return model.memo("forgets quickly", measure)
+
+
+def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Rung]:
+    layout = paths_last(model)
+    is_short = steps <= _SHORT and not verb.continues
+
+    def blocks(slow: bool) -> plan.Blocks | None:
+        return None if model.is_time_varying else plan.blocks(paths, steps, model.num_states, slow)
+
+    def scaled(dtype: np.dtype) -> Scaled:
+        plain = Scaled(dtype, layout)
+        return plain if concrete and _least_transition(model) >= plain.dense else Scaled(dtype, layout, True)
+
+    is_quick = is_short or not concrete or _forgets_quickly(model)
+    wide: Algebra = MaxPlus(_DOUBLE, layout) if verb.maximises else scaled(_DOUBLE)
+    if verb.maximises:
+        if is_quick and (short_blocks := blocks(slow=False)):
+            yield Rung(wide, short_blocks)
+    elif concrete:
+        if is_quick and (model.dtype == _SINGLE or blocks(slow=False)):
+            yield Rung(scaled(model.dtype), blocks(slow=False))
+    else:
+        # Each rung of a traced model is compiled whether it is used or not, so there are fewer.
+        plain = Scaled(model.dtype, layout)
+        is_dense = jnp.min(model.transition) >= plain.dense
+        yield Rung(
+            plain, blocks(slow=False), is_dense & (is_short | (_overlap(model.transition) >= _FORGETS))
+        )
+    if long_blocks := blocks(slow=True):
+        yield Rung(wide, long_blocks)
+    yield Rung(wide)
+    if not verb.maximises:
+        yield Rung(LogSum(_DOUBLE, layout))
+
+
+def _climb(executor: Any, verb: Verb, model: HMM, rung: Rung, rows: Rows) -> Result:
+    job = Job(verb, rung.algebra)
+    if rung.blocks:
+        return solve_in_blocks(executor, job, model, rows, rung.blocks)
+    return executor.map(job, model, rows)
+
+
+def solve(executor: Any, verb: Verb, model: HMM, rows: Rows) -> Result:
+    """Run a verb so that every row's answer keeps the accuracy promise. Exact verbs need x64 to be on."""
+    if not verb.exact:
+        return executor.map(Job(verb, Scaled(model.dtype, paths_last(model))), model, rows)
+    result: Any = None
+    for rung in _rungs(verb, model, *rows.values.shape[:2], concrete=executor.xp is np):
+        result = executor.retry(
+            result, rung.applies, functools.partial(_climb, executor, verb, model, rung), rows
+        )
+        if executor.is_settled(result):
+            break
+    return result

@@ -1,0 +1,67 @@
+"""Choosing the sizes of tiles and blocks. The constants come from the benchmark's grid."""
+
+import os
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from hmmfix.engine.tile import Job
+from hmmfix.model import HMM
+from hmmfix.sizes import round_up
+
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# Up to this many states, the paths rather than the states fill a CPU's vector registers.
+FEW_STATES = 6
+# A tile's arrays stay in cache, and under the size at which the allocator asks the system for fresh pages.
+_TILE_BYTES = 8 << 20
+_LARGEST_TILE_BYTES = 256 << 20
+_WORTH_A_THREAD = 1 << 19
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def efficient_paths(states: int) -> int:
+    """Return how many paths make one step of a scan worth its overhead."""
+    if not on_cpu():
+        return max(2**20 // states, 1024)
+    return min(max(round_up(8192 // states), 128), 1024)
+
+
+def bytes_per_path(job: Job, model: HMM, steps: int) -> int:
+    width = job.verb.stored_width(model) + int(np.prod(model.emission.event_shape))
+    return steps * width * np.dtype(job.algebra.dtype).itemsize
+
+
+def tile_paths(job: Job, model: HMM, paths: int, steps: int, threads: int) -> int:
+    """Return how many paths go in each tile, so that tiles are efficient and share out evenly."""
+    states, each = model.num_states, bytes_per_path(job, model, steps)
+    if on_cpu():
+        fewest = min(max(efficient_paths(states) // 8, 32), _LARGEST_TILE_BYTES // each)
+        most = min(efficient_paths(states), max(_TILE_BYTES // each, fewest, 1))
+    else:
+        most = max((2 << 30) // each, 1)
+    tiles = -(-paths // most)
+    if paths * steps * states * max(states // 16, 1) >= _WORTH_A_THREAD and paths >= 16 * threads:
+        tiles = -(-tiles // threads) * threads
+    return max(1, -(-paths // max(tiles, 1)))
+
+
+class Blocks(NamedTuple):
+    """The length of a block, and of the run-up from which its start is first guessed."""
+
+    length: int
+    run_up: int
+
+
+def blocks(paths: int, steps: int, states: int, slow: bool) -> Blocks | None:
+    """Return the blocks that widen a narrow batch or shorten a long one, or None if it needs neither."""
+    wanted = efficient_paths(states) * (THREADS if on_cpu() else 1)
+    shortest, longest = (2048, 16384) if slow else (256, 1024)
+    length = min(max(round_up(paths * steps // wanted), shortest), longest)
+    is_wide = paths >= wanted // 8 and steps <= 16 * longest
+    if is_wide or steps < 8 * length:
+        return None
+    return Blocks(length, max(length // (4 if slow else 8), 64))

@@ -1,0 +1,72 @@
+"""Running tiles inside one XLA program: under a user's `jit`, `vmap` or `grad`, and on accelerators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from hmmfix.engine import plan
+from hmmfix.engine.tile import Job, Result, Rows
+from hmmfix.model import HMM
+
+_run_tile = jax.jit(Job.__call__, static_argnums=0)
+
+
+def _zeros(shapes: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+class Staged:
+    """The executor with the methods of `Host`, in JAX's own control flow."""
+
+    xp = jnp
+
+    def map(self, job: Job, model: HMM, rows: Rows) -> Result:
+        count, steps = rows.values.shape[:2]
+        if steps == 0:  # A scan needs a step, which the length of 0 then hides.
+            timed = jax.tree.map(lambda a: jnp.zeros((count, 1, *a.shape[2:]), a.dtype), rows[0:3:2])
+            result = self.map(job, model, rows._replace(values=timed[0], by_step=timed[1]))
+            return result._replace(by_step=jax.tree.map(lambda array: array[:, :-1], result.by_step))
+        paths = plan.tile_paths(job, model, count, steps, threads=1)
+        if count <= paths:
+            return _run_tile(job, model, rows)
+
+        def tiled(array: Any) -> Any:
+            padded = jnp.pad(array, [(0, -count % paths)] + [(0, 0)] * (array.ndim - 1))
+            return padded.reshape(-1, paths, *array.shape[1:])
+
+        def run(totals: Any, tile: Rows) -> Any:
+            result = _run_tile(job, model, tile)
+            return jax.tree.map(jnp.add, totals, result.totals), result._replace(totals=None)
+
+        tiles = jax.tree.map(tiled, rows)
+        shapes = _run_tile.eval_shape(job, model, jax.tree.map(lambda array: array[0], tiles))
+        totals, results = lax.scan(run, _zeros(shapes.totals), tiles)
+        joined = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], results)
+        return joined._replace(totals=totals)
+
+    def repeat(self, step: Callable[[Any], Any], state: Any, again: Callable[[Any, Any], Any]) -> Any:
+        state = jax.tree.map(jnp.asarray, state)
+        start = (jnp.bool_(True), state, _zeros(jax.eval_shape(step, state)[1]))
+
+        def body(carry: Any) -> Any:
+            stepped = step(carry[1])
+            return again(*stepped), *stepped
+
+        return lax.while_loop(lambda carry: carry[0], body, start)[1:]
+
+    def retry(self, result: Result | None, applies: Any, run: Callable[[Rows], Result], rows: Rows) -> Any:
+        if result is None:
+            if applies is True:
+                return run(rows)
+            result = _zeros(jax.eval_shape(run, rows))
+            unknown = jnp.full_like(result.log_likelihood, jnp.nan)
+            return lax.cond(applies, lambda: run(rows), lambda: result._replace(log_likelihood=unknown))
+        return lax.cond(
+            applies & jnp.isnan(result.log_likelihood).any(), lambda _: run(rows), lambda r: r, result
+        )
+
+    def is_settled(self, result: Result | None) -> bool:
+        return False

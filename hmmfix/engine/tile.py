@@ -1,0 +1,159 @@
+"""One tile of work: a verb run over a few rows, in one algebra. This is the unit that gets compiled."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from hmmfix import parameters
+from hmmfix.emissions import Categorical
+from hmmfix.kernels.algebra import Algebra, Scaled
+from hmmfix.kernels.sweep import Chain, Evidence, Swept, sweep
+from hmmfix.model import HMM
+
+# Past this, float32's spacing between log-densities would show in the beliefs.
+_COARSE_LOG_DENSITY = 64.0
+
+
+class Rows(NamedTuple):
+    """Sequences, or blocks of them, with the batch on the first axis of each array."""
+
+    values: Any
+    lengths: Any
+    by_step: Any = None  # A verb's own inputs, [n, T, ...]
+    by_row: Any = None  # and [n, ...].
+    before: Any = None  # The log-belief to start from, or NaN for the model's initial law.
+    after: Any = None  # The smoothed belief one step past the end, or zeros where the sequence ends.
+
+
+class Result(NamedTuple):
+    """What a verb found. A NaN `log_likelihood` asks for that row to be redone with more care."""
+
+    log_likelihood: Any = None  # [n], float64
+    by_step: Any = None  # [n, T, ...]
+    by_row: Any = None  # [n, ...], summed over a sequence's blocks
+    totals: Any = None  # summed over rows
+    first: Any = None  # [n, d], the smoothed belief at the first step
+    last: Any = None  # [n, d], the log of the filtered belief at the last step
+    end: Any = None  # [n, d], the log of the belief one step later
+    invalid: Any = None  # [n], whether the row has a value outside the model's support
+
+
+@dataclass(frozen=True)
+class Verb:
+    """A computation over rows. Subclasses are frozen dataclasses, because they key the compiled code."""
+
+    name: ClassVar[str] = "the result"
+    # An exact verb sweeps, and so gets blocks and wider arithmetic as needed; any other runs as it is.
+    exact: ClassVar[bool] = True
+    looks_back: ClassVar[bool] = False
+    maximises: ClassVar[bool] = False
+    needs_edges: ClassVar[bool] = False
+    has_totals: ClassVar[bool] = False
+    continues: ClassVar[bool] = False
+
+    def run(self, tile: "Tile") -> Result:
+        raise NotImplementedError
+
+    def output_width(self, model: HMM) -> int:
+        """How many numbers a step the verb returns."""
+        return 0
+
+    def stored_width(self, model: HMM) -> int:
+        """How many numbers a step it holds while it runs."""
+        return self.output_width(model)
+
+
+class Tile:
+    """What a verb works with: the model in the algebra's dtype, and clean, time-major observations."""
+
+    def __init__(self, model: HMM, rows: Rows, algebra: Algebra) -> None:
+        self.rows, self.algebra, self.dtype = rows, algebra, model.dtype
+        self.model: HMM = parameters.cast(model, algebra.dtype)
+        steps = rows.values.shape[1]
+        active = jnp.arange(steps, dtype=jnp.int32)[None] < rows.lengths[:, None]
+        wrong = self.model.emission.invalid(rows.values) & active
+        self.invalid = wrong.any(1)
+        self.obs = self.model.emission.blank(rows.values, active & ~wrong).swapaxes(0, 1)
+
+    def _numbers(self, probabilities: Array, tail: Array) -> Array:
+        if not isinstance(self.algebra, Scaled):
+            return parameters.log_with_tail(probabilities, tail)
+        return parameters.with_tail(probabilities, tail)
+
+    @cached_property
+    def chain(self) -> Chain:
+        return Chain(self.algebra, self._numbers(*self.model.stored_transition), self._evidence())
+
+    def _evidence(self) -> Any:
+        algebra, emission = self.algebra, self.model.emission
+        if type(emission) is Categorical:
+            table = jnp.pad(self._numbers(*emission.stored).T, ((1, 0), (0, 0)), constant_values=algebra.one)
+            return lambda x: Evidence(algebra.rows(table, x + 1), 0.0, emission.observed(x))
+        score = emission.scorer()
+
+        def evidence(x: Array) -> Evidence:
+            logs = algebra.arrange(score(x))
+            if not isinstance(algebra, Scaled):
+                return Evidence(algebra.from_log(logs), 0.0, emission.observed(x))
+            logs = logs.astype(jnp.promote_types(logs.dtype, algebra.dtype))
+            peak = jax.lax.stop_gradient(algebra.largest(logs))
+            below_peak = logs - algebra.spread(jnp.where(jnp.isfinite(peak), peak, 0))
+            if logs.dtype == jnp.float32:
+                peak = jnp.where(abs(peak) > _COARSE_LOG_DENSITY, jnp.nan, peak)
+            likelihood = jnp.exp(below_peak.astype(algebra.dtype))
+            return Evidence(likelihood, peak.astype(jnp.float64), emission.observed(x))
+
+        return evidence
+
+    def sweep(self, **options: Any) -> Swept:
+        """Sweep from where each row starts."""
+        initial = self._numbers(*self.model.stored_initial)
+        start = jnp.broadcast_to(initial, (len(self.rows.lengths), len(initial)))
+        if (before := self.rows.before) is not None:
+            start = jnp.where(jnp.isnan(before), start, self.algebra.from_log(before))
+        return sweep(self.chain, self.algebra.arrange(start), self.obs, self.rows.lengths, **options)
+
+    def result(self, swept: Swept, **outputs: Any) -> Result:
+        """Return a verb's outputs with what its sweep found."""
+
+        def edge(beliefs: Array) -> Array:
+            return self.algebra.to_log(self.algebra.arrange(beliefs).astype(jnp.float64))
+
+        last = None if swept.filtered is None else edge(swept.filtered)
+        return Result(swept.log_likelihood, last=last, end=edge(swept.predicted), **outputs)
+
+    def probabilities(self, beliefs: Array) -> Array:
+        """Convert the algebra's beliefs to `[..., n, d]` probabilities."""
+        return self.algebra.arrange(self.algebra.to_probability(beliefs))
+
+    def by_step(self, values: Array, padding: float = 0) -> Array:
+        """Turn `[T, n, ...]` values into an output: batch first, in the model's dtype, padding cleared.
+
+        An array with a step more or fewer than the observations keeps that many in each row.
+        """
+        stops = self.rows.lengths + (len(values) - len(self.obs))
+        active = jnp.arange(len(values), dtype=jnp.int32)[:, None] < stops[None]
+        values = jnp.where(active.reshape(active.shape + (1,) * (values.ndim - 2)), values, padding)
+        return parameters.cast(values, self.dtype).swapaxes(0, 1)
+
+
+class Job(NamedTuple):
+    """A verb and how to run it. Without `edges` or `outputs`, the work that only they need is dropped."""
+
+    verb: Verb
+    algebra: Algebra
+    edges: bool = False
+    outputs: bool = True
+
+    def __call__(self, model: HMM, rows: Rows) -> Result:
+        tile = Tile(model, rows, self.algebra)
+        result = self.verb.run(tile)._replace(invalid=tile.invalid)
+        if not self.outputs:
+            result = result._replace(by_step=None, by_row=None, totals=None)
+        if not (self.edges or self.verb.needs_edges):
+            result = result._replace(first=None, last=None, end=None)
+        return result

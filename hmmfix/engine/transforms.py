@@ -1,0 +1,184 @@
+"""Exact verbs under `jit`, `vmap` and `grad`.
+
+They use float64 within a scope, which JAX's transformations would leave, and they choose a rung with
+`lax.cond`, which `vmap` would turn into running every rung. So both transformations get rules of their own.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from hmmfix import parameters
+from hmmfix.engine import ladder
+from hmmfix.engine.staged import Staged
+from hmmfix.engine.tile import Job, Result, Rows, Verb
+from hmmfix.engine.verbs import Gradient
+from hmmfix.kernels.algebra import Algebra, LogSum, MaxPlus, Scaled
+from hmmfix.model import HMM
+
+_STAGED = Staged()
+
+
+def _is_real(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def _sealed(function: Callable[[HMM, Any], Any], by_rows: bool) -> Callable[[HMM, Any], Any]:
+    """Run `function` with x64 on. Under `vmap`, rows join one batch where they can, or else take turns."""
+
+    @custom_vmap
+    def sealed(model: HMM, rows: Any) -> Any:
+        with jax.enable_x64(True):
+            return function(model, rows)
+
+    @sealed.def_vmap
+    def batched(size: int, is_batched: Any, model: HMM, rows: Any) -> Any:
+        def expand(leaf: Any, has_axis: bool) -> Any:
+            return leaf if has_axis else jnp.broadcast_to(leaf, (size, *leaf.shape))
+
+        if by_rows and not any(jax.tree.leaves(is_batched[0])):
+            merged = jax.tree.map(lambda *leaf: lax.collapse(expand(*leaf), 0, 2), rows, is_batched[1])
+            out = jax.tree.map(lambda a: a.reshape(size, len(a) // size, *a.shape[1:]), sealed(model, merged))
+        else:
+            out = lax.map(lambda one: sealed(*one), jax.tree.map(expand, (model, rows), tuple(is_batched)))
+        return out, jax.tree.map(lambda _: True, out)
+
+    return sealed
+
+
+def split_wide(values: Any) -> tuple[Any, Any]:
+    """Carry float64 observations through a float32 trace as the sum of two floats."""
+    if not isinstance(values, np.ndarray) or values.dtype == jax.dtypes.canonicalize_dtype(values.dtype):
+        return values, None
+    if values.dtype.kind in "iu" and abs(values).max(initial=0) < 2**31:
+        return values.astype(np.int32), None
+    with np.errstate(over="ignore", invalid="ignore"):
+        high = values.astype(np.float32)
+        return high, np.where(np.isfinite(high), values - high, 0).astype(np.float32)
+
+
+def _joined(rows: Rows, rest: Any) -> Rows:
+    values = rows.values if rest is None else rows.values.astype(jnp.float64) + rest.astype(jnp.float64)
+    return rows._replace(values=values, lengths=jnp.clip(rows.lengths, 0, values.shape[1]))
+
+
+def mark_invalid(result: Result, rows: Rows) -> Result:
+    """Make NaN, or -1, of everything in a row with a bad value or length."""
+    invalid = result.invalid | (rows.lengths < 0) | (rows.lengths > rows.values.shape[1])
+
+    def mark(array: Any) -> Any:
+        return jnp.where(
+            invalid.reshape(-1, *[1] * (array.ndim - 1)), jnp.nan if _is_real(array) else -1, array
+        )
+
+    marked = jax.tree.map(mark, result._replace(totals=None, invalid=None))
+    totals = jax.tree.map(lambda total: jnp.where(invalid.any(), jnp.nan, total), result.totals)
+    return marked._replace(totals=totals, invalid=invalid)
+
+
+def solve_staged(verb: Verb, model: HMM, rows: Rows, rest: Any = None) -> Result:
+    """Run a verb as one program, with x64 already on."""
+    return mark_invalid(ladder.solve(_STAGED, verb, model, _joined(rows, rest)), rows)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _forward(verb: Verb, model: HMM, rows: Rows, rest: Any) -> Result:
+    def run(model: HMM, inputs: Any) -> Result:
+        return parameters.cast(solve_staged(verb, model, *inputs), model.dtype)
+
+    return _sealed(run, by_rows=not verb.has_totals)(model, (rows, rest))
+
+
+def _by_counts(model: HMM, rows: Rows, weights: Any, by_obs: bool) -> tuple[HMM, Any]:
+    """The likelihood's gradient by a log-parameter is an expected count, so no scan is differentiated."""
+    result = ladder.solve(_STAGED, Gradient(by_obs), model, rows._replace(by_row=weights))
+    transition_counts, by_emission = result.totals
+    initial_counts = jnp.sum(result.first * weights.astype(jnp.float64)[:, None], 0)
+    _, pull_back = jax.vjp(lambda m: (m.log_initial, m.log_transition), parameters.cast(model, jnp.float64))
+    return pull_back((initial_counts, transition_counts))[0].evolve(emission=by_emission), result.by_step
+
+
+def _by_autodiff(verb: Verb, model: HMM, rows: Rows, cotangents: list[Any], by_obs: bool) -> tuple[HMM, Any]:
+    """Differentiate the scans themselves, in float64, and in logarithms unless the model is dense."""
+
+    def gradient(algebra: Algebra) -> Any:
+        def inner_product(model: HMM, values: Any) -> Any:
+            given = rows._replace(values=values) if by_obs else rows
+            result = _STAGED.map(Job(verb, algebra), model, given)
+            pairs = zip(jax.tree.leaves(result), cotangents, strict=True)
+            terms = [
+                jnp.sum(jnp.where(jnp.isfinite(a), a, 0) * b.astype(a.dtype))
+                for a, b in pairs
+                if b is not None
+            ]
+            return sum(terms, jnp.float64(0)), jnp.isnan(result.log_likelihood).any()
+
+        wide = parameters.cast(model, jnp.float64)
+        return jax.grad(inner_product, (0, 1), has_aux=True)(wide, rows.values if by_obs else None)
+
+    double, layout = np.dtype(np.float64), ladder.paths_last(model)
+    if verb.maximises:
+        return gradient(MaxPlus(double, layout))[0]
+    found, doubted = gradient(Scaled(double, layout))
+    is_dense = jnp.min(model.transition) >= Scaled(double).dense
+    return lax.cond(is_dense & ~doubted, lambda: found, lambda: gradient(LogSum(double, layout))[0])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _backward(verb: Verb, by_obs: bool, model: HMM, rows: Rows, rest: Any, cotangents: list[Any]) -> Any:
+    def run(model: HMM, inputs: Any) -> Any:
+        given, rest, (by_likelihood, *others) = inputs
+        rows = _joined(given, rest)
+        if by_likelihood is not None and not verb.maximises and all(other is None for other in others):
+            by_model, by_values = _by_counts(model, rows, by_likelihood, by_obs)
+        else:
+            by_model, by_values = _by_autodiff(verb, model, rows, [by_likelihood, *others], by_obs)
+        active = jnp.arange(rows.values.shape[1])[None] < rows.lengths[:, None]
+        invalid = (model.emission.invalid(rows.values) & active).any(1) | (given.lengths != rows.lengths)
+        used = [(c != 0).any(tuple(range(1, c.ndim))) for c in (by_likelihood, *others) if c is not None]
+        spoiled = (invalid & functools.reduce(jnp.logical_or, used)).any()
+
+        def finish(gradient: Any, primal: Any) -> Any:
+            return jnp.where(spoiled, jnp.nan, gradient).astype(primal.dtype)
+
+        return jax.tree.map(finish, by_model, model), None if by_values is None else finish(
+            by_values, given.values
+        )
+
+    return _sealed(run, by_rows=False)(model, (rows, rest, cotangents))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def solve_traced(verb: Verb, model: HMM, rows: Rows, rest: Any) -> Result:
+    """Run an exact verb on traced values, with results in the model's dtype."""
+    return _forward(verb, model, rows, rest)
+
+
+def _solve_and_remember(verb: Verb, model: Any, rows: Any, rest: Any) -> Any:
+    by_obs = rows.values.perturbed
+    inputs = custom_vjp_primal_tree_values((model, rows, rest))
+    # Residuals hold only arrays, so the flag travels in their structure.
+    return _forward(verb, *inputs), (inputs, () if by_obs else None)
+
+
+def _pull_back(verb: Verb, residuals: Any, cotangent: Result) -> Any:
+    (model, rows, rest), flag = residuals
+    if verb.has_totals or verb.needs_edges:
+        raise NotImplementedError(f"{type(verb).__name__} has no derivative")
+    cotangents = [
+        None if isinstance(c, SymbolicZero) or not _is_real(c) else c for c in jax.tree.leaves(cotangent)
+    ]
+    if all(c is None for c in cotangents):
+        return None, None, None
+    by_model, by_values = _backward(verb, flag is not None, model, rows, rest, cotangents)
+    return by_model, Rows(by_values, None), None
+
+
+solve_traced.defvjp(_solve_and_remember, _pull_back, symbolic_zeros=True)

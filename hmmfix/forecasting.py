@@ -1,0 +1,92 @@
+"""Where the chain goes once the observations end."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from hmmfix import engine, memory, parameters
+from hmmfix.batch import Batch
+from hmmfix.emissions import Categorical
+from hmmfix.engine import verbs
+from hmmfix.kernels.algebra import einsum
+from hmmfix.model import HMM
+from hmmfix.pytree import is_traced
+
+
+class Forecast(NamedTuple):
+    """Row h - 1 is the law of the state, and for a categorical model of the symbol, h steps after `obs`."""
+
+    states: Any
+    symbols: Any
+
+
+def next_belief(model: HMM, batch: Batch) -> Any:
+    """Return the law of the state behind the observation that follows each sequence."""
+    ends = [result.end for result in engine.run(verbs.Continue(), model, batch).results]
+    return batch.per_sequence([(jnp if is_traced(end) else np).exp(end).astype(model.dtype) for end in ends])
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _run_on(belief: Array, transition: Array, steps: int) -> Array:
+    # Summing the flows in and out, with the rounding error carried along, keeps a slow drift from stalling.
+    moves = jnp.where(jnp.eye(len(transition), dtype=bool), 0, transition)
+    rates = moves - jnp.diag(moves.sum(1))
+
+    def advance(carry: Any, _: None) -> Any:
+        belief, owed = carry
+        change = einsum("...i,ij->...j", belief, rates) + owed
+        moved = belief + change
+        return (moved, change - (moved - belief)), jnp.maximum(belief, 0)
+
+    return jnp.moveaxis(lax.scan(advance, (belief, jnp.zeros_like(belief)), length=steps)[1], 0, -2)
+
+
+def forecast(model: HMM, obs: Any, steps: int, lengths: Any = None) -> Forecast:
+    """Return the laws of the next `steps` states, `[..., steps, d]`, and symbols, `[..., steps, V]`."""
+    batch = engine.read(model, obs, lengths)
+    model.require_constant_transition("forecast")
+    if steps < 1:
+        raise ValueError(f"steps is {steps}, but it must be at least 1")
+    emission = model.emission
+    width = model.num_states + (emission.num_symbols if isinstance(emission, Categorical) else 0)
+    memory.require(
+        2 * batch.size * steps * width * model.dtype.itemsize, "the forecast", "ask for fewer steps"
+    )
+    states = _run_on(next_belief(model, batch), model.transition.astype(model.dtype), steps)
+    symbols = einsum("...i,iv->...v", states, emission.probs) if isinstance(emission, Categorical) else None
+    return jax.tree.map(batch.deliver, Forecast(states, symbols))
+
+
+@jax.jit
+def long_run(initial: Float[Array, " d"], transition: Float[Array, "d d"]) -> Float[Array, " d"]:
+    """Square the lazy chain (I + A) / 2 until it stops changing; with no subtraction, nothing cancels."""
+
+    def square(power: Array) -> tuple[Array, Array]:
+        squared = einsum("ij,jk->ik", power, power)
+        squared = squared / squared.sum(1, keepdims=True)
+        return squared, jnp.all(abs(squared - power) <= 32 * jnp.finfo(power.dtype).eps * power)
+
+    def advance(carry: Any, _: None) -> Any:
+        return lax.cond(carry[1], lambda power: (power, carry[1]), square, carry[0]), None
+
+    lazy = (jnp.eye(len(initial), dtype=transition.dtype) + transition) / 2
+    # That many squarings draw out even the smallest transition that the dtype holds.
+    (power, _), _ = lax.scan(advance, (lazy, jnp.bool_(False)), length=16 - jnp.finfo(lazy.dtype).minexp)
+    return einsum("i,ij->j", initial, power)
+
+
+def stationary(model: HMM) -> Any:
+    """Return the long-run share of time in each state. If there are several, the one `initial` leads to."""
+    model.require_constant_transition("stationary")
+    if is_traced(model):
+        return long_run(model.initial, model.transition)
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        shares = long_run(
+            parameters.on_host(*model.stored_initial), parameters.on_host(*model.stored_transition)
+        )
+    return np.asarray(shares).astype(model.dtype)

@@ -1,0 +1,211 @@
+"""The arithmetics that one forward and one backward recursion run in.
+
+Beliefs are `[paths, d]`, or `[d, paths]` when there are too few states to fill a vector register.
+An algebra hides both that layout and whether numbers are probabilities or their logarithms.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+
+def matmul_precision() -> lax.Precision | None:
+    """Return full precision, unless the user has opted for less with `jax.default_matmul_precision`."""
+    return None if jax.config.jax_default_matmul_precision else lax.Precision.HIGHEST
+
+
+def einsum(spec: str, *operands: Any) -> Array:
+    """`jnp.einsum` without the three-digit products that GPUs use by default."""
+    return jnp.einsum(spec, *operands, precision=matmul_precision())
+
+
+def lookup(table: Array, index: Array, axis: int = 0) -> Array:
+    """Gather slices of a table by indices that are known to be in range."""
+    where = (slice(None),) * axis + (index,)
+    return table.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@dataclass(frozen=True)
+class Algebra(ABC):
+    """Sums and products of beliefs."""
+
+    dtype: Any
+    paths_last: bool = False
+    zero: ClassVar[float]
+    one: ClassVar[float]
+
+    @property
+    def state_axis(self) -> int:
+        return -2 if self.paths_last else -1
+
+    def arrange(self, beliefs: Array) -> Array:
+        """Turn `[..., paths, d]` into this algebra's layout, or back."""
+        return jnp.swapaxes(beliefs, -1, -2) if self.paths_last else beliefs
+
+    def spread(self, per_path: Array) -> Array:
+        """Give one number a path the shape that broadcasts over states."""
+        return jnp.expand_dims(per_path, self.state_axis)
+
+    def rows(self, table: Array, index: Array) -> Array:
+        """Return `table[index]` in this algebra's layout."""
+        return lookup(table.T, index, axis=1) if self.paths_last else lookup(table, index)
+
+    def fold(self, beliefs: Array, combine: Callable[..., Array], reduce: Callable[..., Array]) -> Array:
+        """Reduce over states; written out for few states, where it then fuses with its neighbours."""
+        if self.paths_last:
+            return functools.reduce(combine, jnp.unstack(beliefs, axis=-2))
+        return reduce(beliefs, axis=-1)
+
+    def largest(self, beliefs: Array) -> Array:
+        return self.fold(beliefs, jnp.maximum, jnp.max)
+
+    @abstractmethod
+    def times(self, a: Array, b: Array) -> Array: ...
+
+    @abstractmethod
+    def divide(self, a: Array, b: Array) -> Array:
+        """Divide, with 0 / 0 = 0."""
+
+    @abstractmethod
+    def total(self, beliefs: Array) -> Array:
+        """Sum over states."""
+
+    @abstractmethod
+    def mix(self, beliefs: Array, matrix: Array) -> Array:
+        """Return `beliefs @ matrix`."""
+
+    @abstractmethod
+    def from_log(self, logs: Array) -> Array: ...
+
+    @abstractmethod
+    def to_log(self, values: Array) -> Array: ...
+
+    @abstractmethod
+    def to_probability(self, values: Array) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Scaled(Algebra):
+    """Probabilities, renormalised at each step: fast, but a state far behind the best is flushed to 0.
+
+    With `guarded`, the sweep bounds the harm done by that. Without it, every transition must be `dense`.
+    """
+
+    guarded: bool = False
+    zero = 0.0
+    one = 1.0
+
+    @property
+    def tiny(self) -> float:
+        return float(np.finfo(self.dtype).tiny)
+
+    @property
+    def dense(self) -> float:
+        """Transitions this large (1e-11 in float32) refill each state with far more than is flushed..."""
+        return self.tiny**0.29
+
+    @property
+    def least_evidence(self) -> float:
+        """...provided that each observation had at least this probability (1e-17)."""
+        return self.tiny**0.45
+
+    @property
+    def negligible(self) -> float:
+        """Below this (1e-24), a belief need only be right in absolute terms."""
+        return self.tiny**0.63
+
+    def times(self, a: Array, b: Array) -> Array:
+        return a * b
+
+    def divide(self, a: Array, b: Array) -> Array:
+        return a / jnp.where(b >= self.tiny, b, 1)
+
+    def total(self, beliefs: Array) -> Array:
+        return self.fold(beliefs, jnp.add, jnp.sum)
+
+    def mix(self, beliefs: Array, matrix: Array) -> Array:
+        if self.paths_last:
+            return functools.reduce(jnp.add, _terms(self, beliefs, matrix))
+        return einsum("ni,ij->nj", beliefs, matrix)
+
+    def from_log(self, logs: Array) -> Array:
+        return jnp.exp(logs).astype(self.dtype)
+
+    def to_log(self, values: Array) -> Array:
+        return jnp.log(values)
+
+    def to_probability(self, values: Array) -> Array:
+        return values
+
+
+@dataclass(frozen=True)
+class Logarithmic(Algebra):
+    """What the two algebras of logarithms share."""
+
+    zero = -np.inf
+    one = 0.0
+
+    def times(self, a: Array, b: Array) -> Array:
+        return a + b
+
+    def divide(self, a: Array, b: Array) -> Array:
+        return a - jnp.where(b == -jnp.inf, 0, b)
+
+    def from_log(self, logs: Array) -> Array:
+        return logs.astype(self.dtype)
+
+    def to_log(self, values: Array) -> Array:
+        return values
+
+    def to_probability(self, values: Array) -> Array:
+        return jnp.exp(values)
+
+
+@dataclass(frozen=True)
+class LogSum(Logarithmic):
+    """Log-probabilities: nothing underflows, at the price of d^2 exponentials a step."""
+
+    def total(self, beliefs: Array) -> Array:
+        return _log_sum(beliefs, self.state_axis)
+
+    def mix(self, beliefs: Array, matrix: Array) -> Array:
+        @jax.checkpoint  # Otherwise a gradient would store d^2 numbers a step.
+        def mixed(beliefs: Array, matrix: Array) -> Array:
+            if self.paths_last:
+                return _log_sum(beliefs[:, None, :] + matrix[:, :, None], 0)
+            return _log_sum(beliefs[:, :, None] + matrix[None], 1)
+
+        return mixed(beliefs, matrix)
+
+
+@dataclass(frozen=True)
+class MaxPlus(Logarithmic):
+    """Log-probabilities with the maximum for a sum, which makes the sweep Viterbi's forward pass."""
+
+    def total(self, beliefs: Array) -> Array:
+        return self.largest(beliefs)
+
+    def mix(self, beliefs: Array, matrix: Array) -> Array:
+        if self.paths_last:
+            return functools.reduce(jnp.maximum, _terms(self, beliefs, matrix))
+        return jnp.max(beliefs[:, :, None] + matrix[None], axis=1)
+
+
+def _terms(algebra: Algebra, beliefs: Array, matrix: Array) -> list[Array]:
+    return [algebra.times(matrix[i][:, None], beliefs[i][None]) for i in range(len(matrix))]
+
+
+def _log_sum(logs: Array, axis: int) -> Array:
+    """A log-sum-exp whose derivative is 0 rather than NaN where every term is -inf."""
+    peak = lax.stop_gradient(jnp.max(logs, axis, keepdims=True))
+    empty = peak == -jnp.inf
+    total = jnp.sum(jnp.exp(logs - jnp.where(empty, 0, peak)), axis, keepdims=True)
+    return jnp.squeeze(peak + jnp.log(jnp.where(empty, 1, total)), axis)

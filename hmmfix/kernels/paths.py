@@ -1,0 +1,87 @@
+"""Drawing or choosing one state a step: forward from the chain, or backward from a sweep."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from hmmfix.kernels.algebra import Algebra, lookup
+from hmmfix.kernels.sweep import Chain
+
+
+def cumulative(probabilities: Float[Array, "... k"]) -> Float[Array, "... k"]:
+    """Return distribution functions that end at exactly 1 and never step at a zero, despite rounding."""
+    sums = jnp.where(probabilities > 0, jnp.cumsum(probabilities, axis=-1), 0)
+    sums = lax.cummax(sums, axis=sums.ndim - 1)
+    return jnp.where(sums == sums[..., -1:], 1, sums / sums[..., -1:])
+
+
+def draw(cdfs: Float[Array, "rows k"], rows: Int[Array, "..."], uniform: Float[Array, "..."]) -> Array:
+    """Draw from the given rows by bisection, in O(log k) and with no `[..., k]` array."""
+    k = cdfs.shape[1]
+    found = jnp.zeros(rows.shape, jnp.int32)
+    for power in reversed(range((k - 1).bit_length())):
+        probe = jnp.minimum(found + (2**power - 1), k - 1)
+        found = jnp.where(lookup(cdfs.ravel(), rows * k + probe) <= uniform, found + 2**power, found)
+    return found
+
+
+def walk(
+    start: Float[Array, "paths d"], transition: Float[Array, "*steps d d"], uniform: Float[Array, "T paths"]
+) -> Int[Array, "T paths"]:
+    """Sample the Markov chain."""
+    d = start.shape[1]
+    cdfs = cumulative(transition).reshape(-1, d)
+    stride = d if transition.ndim == 3 else 0
+
+    def advance(carry: Any, uniform: Array) -> Any:
+        offset, state = carry
+        state = draw(cdfs, offset + state, uniform)
+        return (offset + stride, state), state
+
+    first = draw(cumulative(start), jnp.arange(len(start), dtype=jnp.int32), uniform[0])
+    if len(uniform) == 1:
+        return first[None]
+    return jnp.concatenate([first[None], lax.scan(advance, (jnp.int32(0), first), uniform[1:])[1]])
+
+
+def _first_best(algebra: Algebra, scores: Array) -> Int[Array, " paths"]:
+    # Two plain reductions vectorise on the CPU, where argmax's paired reduction does not.
+    states = lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim + algebra.state_axis)
+    best = jnp.where(scores == algebra.spread(algebra.largest(scores)), states, jnp.iinfo(jnp.int32).max)
+    return algebra.fold(best, jnp.minimum, jnp.min)
+
+
+def _draw_one(algebra: Algebra, scores: Array, uniform: Array) -> Int[Array, " paths"]:
+    weights = algebra.to_probability(algebra.divide(scores, algebra.spread(algebra.largest(scores))))
+    passed = cumulative(algebra.arrange(weights)) <= uniform[:, None]
+    return jnp.sum(passed, axis=1, dtype=jnp.int32)
+
+
+def trace_back(
+    chain: Chain,
+    filtered: Array,
+    lengths: Int[Array, " paths"],
+    following: Int[Array, " paths"],
+    uniform: Float[Array, "T paths"] | None = None,
+) -> Int[Array, "T paths"]:
+    """Pick each state from `filtered[t] * A[:, next state]`: the best one, or a draw if given `uniform`.
+
+    Recomputing this one column is cheaper than storing back-pointers. `following` is the state one
+    step later, or -1 at the end of a sequence.
+    """
+    algebra = chain.algebra
+    d = chain.transition.shape[-1]
+
+    def retreat(carry: Any, step: Any) -> Any:
+        t, later = carry
+        filtered, uniform = step
+        into = algebra.rows(chain.transition_after(t).T, jnp.clip(later, 0, d - 1))
+        scores = algebra.times(filtered, jnp.where(algebra.spread(later >= 0), into, algebra.one))
+        state = _first_best(algebra, scores) if uniform is None else _draw_one(algebra, scores, uniform)
+        state = jnp.where(t < lengths, state, -1)
+        return (t - 1, state), state
+
+    carry = (jnp.int32(len(filtered) - 1), following)
+    return lax.scan(retreat, carry, (filtered, uniform), reverse=True)[1]

@@ -1,0 +1,65 @@
+"""The immutable pytree that models, emissions and results are built on."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar, Self, TypeVar
+
+import jax
+
+T = TypeVar("T")
+
+
+def is_traced(tree: Any) -> bool:
+    """Tell whether any leaf is being traced by `jit`, `vmap` or `grad`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+class Frozen:
+    """A pytree whose attributes are set once. Each is a child, except those named in `static`."""
+
+    __slots__ = ("__dict__", "__weakref__", "_memo")
+    static: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten, cls._flatten)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            raise AttributeError(f"{type(self).__name__} is immutable: build a new one to change `{name}`")
+        object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    @classmethod
+    def assemble(cls, **attributes: Any) -> Self:
+        """Make an instance from its attributes, without the constructor's checks."""
+        instance = object.__new__(cls)
+        vars(instance).update(attributes)
+        return instance
+
+    def evolve(self, **attributes: Any) -> Self:
+        """Return a copy with some attributes replaced, without the constructor's checks."""
+        return self.assemble(**(vars(self) | attributes))
+
+    def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Compute something about this instance once."""
+        if not hasattr(self, "_memo"):
+            self._memo: dict[Hashable, Any] = {}
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return self._memo[key]
+
+    def _flatten(self) -> tuple[list[Any], Any]:
+        attributes, static = vars(self), self.static
+        names = tuple(sorted(attributes.keys() - static))
+        return [attributes[name] for name in names], (names, tuple([attributes[name] for name in static]))
+
+    def _flatten_with_keys(self) -> tuple[list[Any], Any]:
+        children, structure = self._flatten()
+        return list(zip(map(jax.tree_util.GetAttrKey, structure[0]), children, strict=True)), structure
+
+    @classmethod
+    def _unflatten(cls, structure: Any, children: Any) -> Self:
+        names, static = structure
+        return cls.assemble(**dict(zip(names + cls.static, (*children, *static), strict=True)))
