@@ -4,7 +4,11 @@ import sys
 
 import typer
 
+from . import gpt, probe
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(gpt.app, name="gpt")
+app.add_typer(probe.app, name="probe")
 
 
 @app.callback()

@@ -34,10 +34,15 @@ def _start(data: Data, recipe: Recipe, seed: int, fingerprint: str) -> Training:
     return Training(model, recipe, seed, fingerprint, optimiser(recipe).init(model.weights), [])
 
 
+def _settings(recipe: Recipe, seed: int) -> dict[str, object]:
+    settings = asdict(recipe)
+    return settings.pop("architecture") | settings | {"seed": seed}
+
+
 def _resume(path: PathLike, recipe: Recipe, seed: int, fingerprint: str, steps: int) -> Training:
     run = load_training(path)
-    before = asdict(run.recipe) | {"seed": run.seed}
-    for name, value in (asdict(recipe) | {"seed": seed}).items():
+    before = _settings(run.recipe, run.seed)
+    for name, value in _settings(recipe, seed).items():
         if value != before[name]:
             raise ValueError(f"cannot resume {path}: it was trained with {name} {before[name]}, not {value}")
     if run.data_fingerprint != fingerprint:

@@ -1,1 +1,15 @@
+from .belief_probe_plots import plot_attention as plot_attention
+from .belief_probe_plots import plot_belief_scores as plot_belief_scores
+from .belief_probe_plots import plot_belief_simplex as plot_belief_simplex
+from .belief_probe_plots import plot_signals as plot_signals
+from .lens_plots import plot_lens as plot_lens
+from .spelling_plots import plot_spelling as plot_spelling
 from .style import save_figure as save_figure
+from .wave_plots import plot_amplitude as plot_amplitude
+from .wave_plots import plot_autocorrelation as plot_autocorrelation
+from .wave_plots import plot_channel_map as plot_channel_map
+from .wave_plots import plot_coherence as plot_coherence
+from .wave_plots import plot_signatures as plot_signatures
+from .wave_plots import plot_waveforms as plot_waveforms
+from .wave_plots import plot_word as plot_word
+from .wave_plots import wave_figures as wave_figures

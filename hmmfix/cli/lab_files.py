@@ -1,0 +1,110 @@
+"""What the `gpt` and `probe` commands read and write."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from .output import note
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from hmmfix.model import HMM
+    from hmmfix.probes.subjects import Layered
+
+Encoding = Annotated[str, typer.Option(help="The encoding of text files.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The same seed gives the same result.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def read_text(path: Path | str, encoding: str) -> str:
+    """Return a text file's contents."""
+    try:
+        return Path(path).read_text(encoding=encoding)
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(f"cannot read {path} as {encoding} ({error}): name its --encoding") from error
+
+
+def is_model_file(name: str) -> bool:
+    """Tell a safetensors file, which opens with the length of a JSON header, from a text."""
+    if not Path(name).is_file():
+        return False
+    with open(name, "rb") as file:
+        return file.read(9)[4:] == b"\0\0\0\0{"
+
+
+def is_process(name: str) -> bool:
+    """Whether this names one of the built-in HMMs. A file of the same name wins."""
+    from hmmfix.processes import NAMED
+
+    return name in NAMED and not Path(name).is_file()
+
+
+def load_hmm(name: str) -> HMM:
+    """Return a named process, or the HMM in a file."""
+    import hmmfix as hf
+    from hmmfix.processes import NAMED
+
+    if is_process(name):
+        return NAMED[name]()
+    if not Path(name).exists():
+        raise FileNotFoundError(f"{name} is neither a file nor a named process ({', '.join(NAMED)})")
+    return hf.load(name)
+
+
+def load_layered(name: str, layers: int | None) -> Layered:
+    """Return a transformer, or an HMM as the layers of its map N."""
+    from hmmfix import gpt, probes
+
+    hmm = None
+    if is_process(name) or is_model_file(name):
+        with suppress(ValueError):  # The transformer's reader says what is wrong with a file that is neither.
+            hmm = load_hmm(name)
+    if hmm is not None:
+        return probes.FixedPointLayers(hmm, layers or probes.FixedPointLayers.layers)
+    if layers is not None:
+        raise ValueError("--layers is for an HMM: a transformer has the layers that it was trained with")
+    return gpt.load(name)
+
+
+def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path | str | None]) -> None:
+    """Stop before an output would replace an input."""
+    existing = [Path(name) for name in inputs if name and Path(name).exists()]
+    for output in outputs:
+        if output.exists() and any(map(output.samefile, existing)):
+            raise ValueError(f"{output} is an input of this command: choose another output")
+
+
+def plain(value: Any) -> Any:
+    """Return results as what JSON can hold: named tuples become objects, and NaN and infinity null."""
+    value = value._asdict() if hasattr(value, "_asdict") else value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_results(
+    folder: Path, probe: str, numbers: Any, figures: Mapping[str, Figure], inputs: Iterable[Path | str | None]
+) -> None:
+    """Write a probe's JSON and figures into a folder."""
+    from hmmfix.plots import save_figure
+    from hmmfix.storage import atomic
+
+    json_path, images = folder / f"{probe}.json", {folder / f"{name}.png": figures[name] for name in figures}
+    refuse_overwriting([json_path, *images], inputs)
+    folder.mkdir(parents=True, exist_ok=True)
+    with atomic(json_path) as scratch:
+        scratch.write_text(json.dumps(plain(numbers)))
+    for path, figure in images.items():
+        save_figure(figure, path)
+    note(f"wrote {', '.join(path.name for path in [json_path, *images])} in {folder}")
