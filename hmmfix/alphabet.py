@@ -44,7 +44,8 @@ class Alphabet:
         return isinstance(other, Alphabet) and (self.labels, self.unknown) == (other.labels, other.unknown)
 
     def __repr__(self) -> str:
-        return f"Alphabet({len(self)} labels: {', '.join(map(repr, self.labels[:8]))}{', ...' * (len(self) > 8)})"
+        shown = ", ".join(map(repr, self.labels[:8])) + ", ..." * (len(self) > 8)
+        return f"Alphabet({len(self)} labels: {shown})"
 
     @cached_property
     def is_characters(self) -> bool:

@@ -85,7 +85,7 @@ def log_likelihood(model: HMM, obs: Any, lengths: Any = None, *, per_step: bool 
 
 
 def filter(model: HMM, obs: Any, lengths: Any = None) -> Filtered:
-    """Return the beliefs given the past: `.filtered`, `.predicted` (N's fixed point) and `.log_likelihood`."""
+    """Return beliefs given the past: `.filtered`, `.predicted` (N's fixed point) and `.log_likelihood`."""
     answer = engine.run(verbs.Filter(), model, engine.read(model, obs, lengths))
     return Filtered.assemble(
         filtered=answer.by_step,

@@ -13,7 +13,7 @@ def _favouring_diagonal(size: int, diagonal: float) -> np.ndarray:
 
 
 def casino() -> HMM:
-    """The occasionally dishonest casino of Durbin, Eddy, Krogh and Mitchison (1998): a fair and a loaded die."""
+    """The dishonest casino of Durbin, Eddy, Krogh and Mitchison (1998): a fair and a loaded die."""
     dice = Categorical([[1 / 6] * 6, [0.1] * 5 + [0.5]], alphabet="123456")
     return HMM([0.5, 0.5], [[0.95, 0.05], [0.1, 0.9]], dice)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,18 +16,33 @@ import safetensors.numpy
 PathLike = str | os.PathLike[str]
 
 
+def _is_device(path: PathLike) -> bool:
+    """A pipe or a device must be written to, not replaced."""
+    return Path(path).exists() and not Path(path).is_file()
+
+
+def require_writable(path: PathLike) -> None:
+    """Raise the error that writing `path` would end in, so that it can come before long work."""
+    folder = Path(path).resolve().parent
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder")
+    if Path(path).exists() and not os.access(path, os.W_OK):
+        raise PermissionError(f"cannot write {path}: it is read-only")
+    if not _is_device(path) and not folder.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: the folder {folder} does not exist")
+    if not _is_device(path) and not os.access(folder, os.W_OK | os.X_OK):
+        raise PermissionError(f"cannot write {path}: the folder {folder} is read-only")
+
+
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` only if the block ends without an error."""
-    if Path(path).is_dir():
-        raise IsADirectoryError(f"cannot write {path}: it is a folder")
-    if Path(path).exists() and not Path(path).is_file():
-        yield Path(path)  # A pipe or a device must be written to, not replaced.
+    require_writable(path)
+    if _is_device(path):
+        yield Path(path)
         return
     target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
-    scratch = target.with_name(f".{secrets.token_hex(4)}.{target.name}")
+    scratch = target.with_name(f".{secrets.token_hex(4)}.{target.name[-50:]}")
     try:
         scratch.touch(mode=target.stat().st_mode & 0o777 if target.exists() else 0o666)
         yield scratch
@@ -40,9 +56,37 @@ def atomic(path: PathLike) -> Iterator[Path]:
 def write(path: PathLike, kind: str, version: int, arrays: Mapping[str, Any], header: Any) -> None:
     """Write named arrays and a JSON header as a file of the given kind and format version."""
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    metadata = {"hmmfix": json.dumps({"kind": kind, "version": version, "header": header})}
+    about = json.dumps({"kind": kind, "version": version, "header": header})
+    metadata = {"hmmfix": about, "crc32": _checksum(about, tensors)}
     with atomic(path) as scratch:
         scratch.write_bytes(safetensors.numpy.save(tensors, metadata))
+
+
+def _checksum(about: str, tensors: Mapping[str, np.ndarray]) -> str:
+    checksum = zlib.crc32(about.encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].reshape(-1).view(np.uint8).data, checksum)
+    return f"{checksum:08x}"
+
+
+def is_safetensors(path: PathLike) -> bool:
+    """Tell a safetensors file, which opens with the length of a JSON header, from any other."""
+    if not Path(path).is_file():
+        return False
+    with open(path, "rb") as file:
+        return file.read(9)[4:] == b"\0\0\0\0{"
+
+
+def require_version(path: PathLike, found: Any, version: int) -> None:
+    """Refuse a file whose format is newer than `version`."""
+    if not isinstance(found, int) or found < 1:
+        raise ValueError(
+            f"{path} gives its format version as {found!r}, but it must be a whole number from 1"
+        )
+    if found > version:
+        raise ValueError(
+            f"{path} has format version {found}, newer than this hmmfix reads ({version}): upgrade"
+        )
 
 
 def read(path: PathLike, kind: str, version: int) -> tuple[dict[str, np.ndarray], Any]:
@@ -61,8 +105,7 @@ def read(path: PathLike, kind: str, version: int) -> tuple[dict[str, np.ndarray]
         raise ValueError(f"{path} is damaged or is not an hmmfix {kind} file ({error})") from error
     if found_kind != kind:
         raise ValueError(f"{path} holds a {found_kind}, not a {kind}")
-    if found_version > version:
-        raise ValueError(
-            f"{path} has format version {found_version}, newer than this hmmfix reads ({version}): upgrade"
-        )
+    require_version(path, found_version, version)
+    if "crc32" in metadata and metadata["crc32"] != _checksum(metadata["hmmfix"], arrays):
+        raise ValueError(f"{path} is damaged: its contents do not match their checksum")
     return arrays, header

@@ -1,4 +1,4 @@
-"""From the fastest way of running a verb to the safest: rows that one rung cannot vouch for go to the next."""
+"""From the fastest way of running a verb to the safest: rows that a rung cannot vouch for move on."""
 
 import functools
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from hmmfix.engine.blocks import solve_in_blocks
 from hmmfix.engine.tile import Job, Result, Rows, Verb
 from hmmfix.kernels.algebra import Algebra, LogSum, MaxPlus, Scaled
 from hmmfix.model import HMM
+from hmmfix.pytree import is_traced
 
 # Rounding errors pile up for as long as the chain remembers. Float32 keeps the accuracy promise if the
 # sequence is this short, or if the chain forgets this share of its past at each step.
@@ -31,8 +32,12 @@ def paths_last(model: HMM) -> bool:
     return model.num_states <= plan.FEW_STATES
 
 
-def _least_transition(model: HMM) -> float:
-    return model.memo("least transition", lambda: parameters.on_host(*model.stored_transition).min())
+def is_dense(model: HMM, algebra: Scaled) -> Any:
+    """Tell whether every transition is large enough for this algebra to need no guard."""
+    if is_traced(model.transition):
+        return jnp.min(model.transition).astype(jnp.float64) >= algebra.dense
+    least = model.memo("least transition", lambda: parameters.on_host(*model.stored_transition).min())
+    return least >= algebra.dense
 
 
 def _overlap(transition: Any) -> Any:
@@ -60,11 +65,13 @@ def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> It
     is_short = steps <= _SHORT and not verb.continues
 
     def blocks(slow: bool) -> plan.Blocks | None:
-        return None if model.is_time_varying else plan.blocks(paths, steps, model.num_states, slow)
+        if model.is_time_varying or verb.in_one_piece:
+            return None
+        return plan.blocks(paths, steps, model.num_states, slow)
 
     def scaled(dtype: np.dtype) -> Scaled:
         plain = Scaled(dtype, layout)
-        return plain if concrete and _least_transition(model) >= plain.dense else Scaled(dtype, layout, True)
+        return plain if concrete and is_dense(model, plain) else Scaled(dtype, layout, True)
 
     is_quick = is_short or not concrete or _forgets_quickly(model)
     wide: Algebra = MaxPlus(_DOUBLE, layout) if verb.maximises else scaled(_DOUBLE)
@@ -77,9 +84,10 @@ def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> It
     else:
         # Each rung of a traced model is compiled whether it is used or not, so there are fewer.
         plain = Scaled(model.dtype, layout)
-        is_dense = jnp.min(model.transition) >= plain.dense
         yield Rung(
-            plain, blocks(slow=False), is_dense & (is_short | (_overlap(model.transition) >= _FORGETS))
+            plain,
+            blocks(slow=False),
+            is_dense(model, plain) & (is_short | (_overlap(model.transition) >= _FORGETS)),
         )
     if long_blocks := blocks(slow=True):
         yield Rung(wide, long_blocks)

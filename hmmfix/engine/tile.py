@@ -54,6 +54,7 @@ class Verb:
     needs_edges: ClassVar[bool] = False
     has_totals: ClassVar[bool] = False
     continues: ClassVar[bool] = False
+    in_one_piece: ClassVar[bool] = False  # It cannot be cut into blocks.
 
     def run(self, tile: "Tile") -> Result:
         raise NotImplementedError

@@ -127,8 +127,8 @@ def _by_autodiff(verb: Verb, model: HMM, rows: Rows, cotangents: list[Any], by_o
     if verb.maximises:
         return gradient(MaxPlus(double, layout))[0]
     found, doubted = gradient(Scaled(double, layout))
-    is_dense = jnp.min(model.transition) >= Scaled(double).dense
-    return lax.cond(is_dense & ~doubted, lambda: found, lambda: gradient(LogSum(double, layout))[0])
+    is_safe = ladder.is_dense(model, Scaled(double)) & ~doubted
+    return lax.cond(is_safe, lambda: found, lambda: gradient(LogSum(double, layout))[0])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -119,8 +119,8 @@ class Scaled(Algebra):
 
     @property
     def negligible(self) -> float:
-        """Below this (1e-24), a belief need only be right in absolute terms."""
-        return self.tiny**0.63
+        """The absolute error (1e-29) that the guard allows for in the belief a sweep starts from."""
+        return self.tiny**0.76
 
     def times(self, a: Array, b: Array) -> Array:
         return a * b

@@ -58,7 +58,7 @@ class _Flushed(NamedTuple):
 
     @classmethod
     def at_start(cls, algebra: Scaled, start: Array) -> "_Flushed":
-        bound = jnp.full_like(start, 1e-5 * algebra.negligible / algebra.tiny**0.5)
+        bound = jnp.full_like(start, 2 * algebra.negligible / algebra.tiny**0.5)
         return cls(bound, bound)
 
     def advance(self, algebra: Scaled, likelihood: Array, evidence: Array, transition: Array) -> "_Flushed":
@@ -68,9 +68,9 @@ class _Flushed(NamedTuple):
         return _Flushed(algebra.mix(filtered, transition) + fresh, jnp.maximum(self.peak, filtered))
 
     def is_harmless(self, algebra: Scaled, end: Array, negligible: float) -> Bool[Array, " paths"]:
-        allowed = float(np.finfo(algebra.dtype).eps) / algebra.tiny**0.5
-        at_end = jnp.all(self.bound <= allowed * (end + negligible), algebra.state_axis)
-        return at_end & (algebra.total(self.peak) <= allowed)
+        rounding, unit = float(np.finfo(algebra.dtype).eps), algebra.tiny**0.5
+        at_end = jnp.all(self.bound <= end * (rounding / unit) + negligible / unit, algebra.state_axis)
+        return at_end & (algebra.total(self.peak) <= rounding / unit)
 
 
 def sweep(

@@ -1,0 +1,111 @@
+"""Check that hmmfix agrees with its peers, then time them side by side, on whichever device JAX finds.
+
+python benchmarks/run.py [--verbs filter smooth] [--shapes batch long] [--states 4 16] [--json FILE]
+"""
+
+import argparse
+import itertools
+import json
+import logging
+import statistics
+from pathlib import Path
+
+import cases
+import contenders
+import jax
+import measure
+import numpy as np
+
+CHECKED_STEPS = 20_000
+# Mean absolute difference over mean size. Float32 peers misplace up to 1% of Viterbi's states even here.
+TOLERANCE = {"hmmlearn": 1e-4, "dynamax": 2e-3, "dynamax parallel": 2e-3}
+PATH_TOLERANCE = 0.05
+# Multiply-adds a step in units of d^2, and numbers written a step in units of d.
+WORK = {"smooth": (2, 1), "filter": (1, 1), "gradient": (3, 0), "em_step": (3, 0), "counts": (3, 1)}
+
+
+def check_agreement(verb, case):
+    """Compare with each peer on the first steps of the data, and return each peer's time for them."""
+    call, pick = contenders.ours(verb, case)
+    found, seconds = pick(call()), {}
+    for name, peer in contenders.PEERS.items():
+        if contender := peer(verb, case):
+            expected = contender[1](contender[0]())
+            seconds[name] = measure.once(contender[0])
+            if expected is not None:
+                gap = np.abs(np.asarray(found) - expected).mean() / np.abs(expected).mean()
+                if not gap <= (PATH_TOLERANCE if verb == "viterbi" else TOLERANCE[name]):
+                    raise SystemExit(f"{verb} differs from {name}'s by {gap:.1e}")
+    return seconds
+
+
+def limit_seconds(verb, case):
+    """The least time that the machine's matmul rate and memory bandwidth allow."""
+    d, (products, written) = case.model.num_states, WORK.get(verb, (1, 0))
+    flops, floats = 2 * products * d * d, 1 + written * d
+    if verb == "predict":
+        symbols = case.model.emission.num_symbols
+        flops, floats = flops + 2 * d * symbols, 1 + symbols
+    return case.steps * max(flops / measure.matmul_rate(), 4 * floats / measure.bandwidth())
+
+
+def run_cell(verb, case):
+    checked = case.first(max(CHECKED_STEPS * 64 // max(case.model.num_states, 64), 2048))
+    probes = check_agreement(verb, checked)
+    ours, peers = measure.timing(contenders.ours(verb, case)[0]), {}
+    for name, probe in probes.items():
+        # hmmlearn and the parallel scan can take minutes, so they get about a second's worth of the data.
+        part = case if name == "dynamax" else case.first(max(int(checked.steps / probe), checked.steps))
+        if contender := contenders.PEERS[name](verb, part):
+            found = measure.timing(contender[0])
+            peers[name] = found._replace(seconds=found.seconds * case.steps / part.steps)
+    return ours, peers
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "--verbs", nargs="+", default=contenders.CORE_VERBS, help=" ".join(contenders.OTHER_VERBS)
+    )
+    parser.add_argument("--families", nargs="+", default=["categorical", "gaussian"])
+    parser.add_argument("--shapes", nargs="+", help=", ".join(sorted({shape.name for shape in cases.SHAPES})))
+    parser.add_argument("--states", nargs="+", type=int)
+    parser.add_argument("--json", type=Path, help="also write the cells here, for benchmarks/report.py")
+    options = parser.parse_args()
+    logging.getLogger("hmmlearn").setLevel(logging.ERROR)
+    jax.config.update("jax_default_matmul_precision", "highest")
+
+    machine, cells = measure.machine(), []
+    print(machine)
+    print("Each time is: repeated call in ms (+ compiling in s, peak memory growth in MB)")
+    shapes = cases.SHAPES + (cases.GPU_SHAPES if jax.default_backend() != "cpu" else [])
+    for shape, family in itertools.product(shapes, options.families):
+        if shape.name not in (options.shapes or [shape.name]) or shape.states not in (
+            options.states or [shape.states]
+        ):
+            continue
+        if family == "gaussian" and shape.name == "English":
+            continue
+        case = cases.build(shape, family)
+        for verb in options.verbs:
+            if (case.is_gaussian and "predict" in verb) or (verb == "stream" and shape.sequences > 1):
+                continue
+            ours, peers = run_cell(verb, case)
+            fastest = min(peers, key=lambda name: peers[name].seconds)
+            ratio, share = peers[fastest].seconds / ours.seconds, limit_seconds(verb, case) / ours.seconds
+            times = "  ".join(
+                f"{name} {t.seconds * 1e3:.3g} (+{t.compile_seconds:.1f}, {t.peak_bytes / 1e6:.0f})"
+                for name, t in {"hmmfix": ours, **peers}.items()
+            )
+            label = f"{shape.name} d={shape.states} {shape.sequences}x{shape.steps} {family} {verb}"
+            print(f"{label:56} {ratio:6.1f}x {share:4.0%} of limit  {times}", flush=True)
+            cell = {"family": family, "verb": verb, "ratio": ratio, "share": share, "peer": fastest}
+            cells.append(shape._asdict() | cell | ours._asdict())
+            if options.json:
+                options.json.write_text(json.dumps({"machine": machine, "cells": cells}))
+        jax.clear_caches()
+    print(f"geometric mean: {statistics.geometric_mean(cell['ratio'] for cell in cells):.1f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""The block solver, and the accuracy promise at two million steps, against hmmlearn in float64."""
+
+import numpy as np
+import pytest
+from hmmlearn import _hmmc
+
+import hmmfix as hf
+from hmmfix.engine import ladder
+from tests import reference as ref
+
+
+@pytest.mark.parametrize("kind", ["dense", "sticky", "left_to_right"])
+def test_two_million_steps(kind):
+    steps, rng = 2_000_000, np.random.default_rng(0)
+    initial, transition, emission = map(ref.as_stored, ref.random_parameters(rng, kind, 3, 4))
+    # The states come in the order that a left-to-right chain cannot follow.
+    obs = np.concatenate([rng.choice(4, steps // 2, p=emission[i] / emission[i].sum()) for i in (2, 1)])
+    model, logs = hf.HMM(initial, transition, emission), ref.symbol_logs(emission, obs)
+    # Centring each step keeps the reference's own sums small.
+    centre = logs.mean(1, keepdims=True)
+    total, alpha = _hmmc.forward_log(initial, transition, logs - centre)
+    posterior = alpha + _hmmc.backward_log(initial, transition, logs - centre)
+    posterior = np.exp(posterior - posterior.max(1, keepdims=True))
+
+    found = hf.smooth(model, obs)
+    ref.assert_log_likelihood(found.log_likelihood, total + centre.sum(), steps)
+    ref.assert_probabilities(found.smoothed, posterior / posterior.sum(1, keepdims=True))
+    best = ref.path_score(initial, transition, logs, _hmmc.viterbi(initial, transition, logs)[1])
+    assert ref.path_score(initial, transition, logs, hf.viterbi(model, obs).path) >= best - 0.01
+
+
+@pytest.fixture
+def rungs(monkeypatch):
+    """Whether each rung that ran used blocks."""
+    seen, climb = [], ladder._climb
+
+    def record(executor, verb, model, rung, rows):
+        seen.append(rung.blocks is not None)
+        return climb(executor, verb, model, rung, rows)
+
+    monkeypatch.setattr(ladder, "_climb", record)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("kind", "settles"), [("dense", True), ("tiny", True), ("sticky", True), ("periodic", False)]
+)
+@pytest.mark.parametrize("verb", [hf.smooth, hf.viterbi])
+def test_blocks_settle_unless_the_chain_never_forgets(rungs, verb, kind, settles):
+    model = hf.HMM(*ref.random_parameters(np.random.default_rng(1), kind, 9, 4))
+    # Data that says nothing of the phase: a periodic chain's own samples would give it away.
+    obs = hf.sample(0, model, 17_000).observations if settles else np.r_[0, np.full(16_999, -1)]
+    verb(model, obs)
+    assert rungs[0] and all(rungs) == settles
+
+
+def test_blocks_of_a_padded_batch_stay_within_their_own_sequence():
+    rng = np.random.default_rng(2)
+    initial, transition, emission = ref.random_parameters(rng, "dense", 3, 4)
+    model, obs, lengths = (
+        hf.HMM(initial, transition, emission),
+        rng.integers(4, size=(3, 3000)),
+        [2900, 512, 0],
+    )
+    found, best = hf.smooth(model, obs, lengths, counts=True, pairs=True), hf.viterbi(model, obs, lengths)
+    for row in range(2):
+        logs = ref.symbol_logs(emission, obs[row, : lengths[row]])
+        expected = ref.forward_backward(initial, transition, logs)
+        ref.assert_probabilities(found.pairs[row, : len(logs) - 1], expected.pairs)
+        np.testing.assert_allclose(found.transition_counts[row], expected.pairs.sum(0), rtol=1e-5)
+        assert ref.path_score(initial, transition, logs, best.path[row, : len(logs)]) == pytest.approx(
+            expected.best
+        )
+    assert not found.smoothed[2].any()
+
+
+def test_paths_drawn_in_blocks_follow_the_posterior_across_boundaries():
+    rng = np.random.default_rng(3)
+    initial, transition, emission = ref.random_parameters(rng, "dense", 3, 4)
+    obs = rng.integers(4, size=17_000)
+    paths = hf.sample_paths(0, hf.HMM(initial, transition, emission), obs, draws=64)
+    boundaries = np.arange(1023, 16_999, 1024)
+    moves = np.bincount((3 * paths[boundaries] + paths[boundaries + 1]).ravel(), minlength=9).reshape(3, 3)
+    pairs = ref.forward_backward(initial, transition, ref.symbol_logs(emission, obs)).pairs
+    np.testing.assert_allclose(moves / moves.sum(), pairs[boundaries].mean(0), atol=0.04)
