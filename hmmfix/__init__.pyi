@@ -30,3 +30,15 @@ from .sampling import sample as sample
 from .sampling import sample_paths as sample_paths
 from .streaming import Stream as Stream
 from .streaming import stream as stream
+from .dual.explanation import explain as explain
+from .dual.explanation import explain_each as explain_each
+from .io.dataset import Dataset as Dataset
+from .io.model_file import load as load
+from .io.model_file import save as save
+from .io.readers import read_data as read_data
+from .io.readers import read_fasta as read_fasta
+from .io.readers import read_npy as read_npy
+from .io.readers import read_numbers as read_numbers
+from .io.readers import read_table as read_table
+from .io.readers import read_text as read_text
+from .io.reading import Reading as Reading

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from hmmfix import engine
 from hmmfix.batch import Batch
+from hmmfix.dual import inputs
 from hmmfix.engine.tile import Result, Tile, Verb
 from hmmfix.kernels import dual
 from hmmfix.model import HMM
@@ -21,26 +24,22 @@ class Backward(NamedTuple):
     u: Any
 
 
-def read_symbols(call: str, model: HMM, obs: Any, lengths: Any) -> Batch:
-    """Read observations for a dual call, which needs symbols and one transition matrix."""
-    batch = engine.read(model, obs, lengths)
-    model.require_symbols(call)
-    model.require_constant_transition(call)
-    return batch
-
-
-def tables(model: HMM) -> dual.Tables:
-    return dual.Tables.of(model.initial, model.transition, model.require_symbols("N").probs)
-
-
 @dataclass(frozen=True)
 class _OverGuess(Verb):
+    """A verb that reads a guess from `by_step`, and marks in `by_row` the rows where it is not finite."""
+
     exact = False
 
-    def guess(self, tile: Tile) -> Any:
-        """The beliefs, time-major, with whatever lay in their padding cleared."""
-        active = jnp.arange(len(tile.obs))[:, None] < tile.rows.lengths[None]
-        return jnp.where(active[..., None], tile.rows.by_step.swapaxes(0, 1), 0).astype(tile.dtype)
+    def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> Any:
+        raise NotImplementedError
+
+    def run(self, tile: Tile) -> Result:
+        algebra, tables, given = tile.algebra, inputs.tables(tile.model), tile.rows.by_step
+        active = jnp.arange(len(tile.obs), dtype=jnp.int32)[None] < tile.rows.lengths[:, None]
+        guess = jnp.where(active[..., None], given.astype(tile.dtype), 0)
+        mu = tables.start(algebra, len(given))[None]
+        rho = jnp.concatenate([mu, algebra.arrange(guess[:, :-1].swapaxes(0, 1))])
+        return Result(by_step=self.solve(tile, tables, rho), by_row=jnp.sum(guess * 0, (1, 2)))
 
     def output_width(self, model: HMM) -> int:
         return model.num_states
@@ -50,20 +49,46 @@ class _OverGuess(Verb):
 class _SolveBackward(_OverGuess):
     name = "`y`"
 
-    def run(self, tile: Tile) -> Result:
-        terminal = tile.rows.by_row.astype(tile.dtype)
-        y, u = dual.solve_backward(
-            tables(tile.model), tile.obs, self.guess(tile), terminal, tile.rows.lengths
+    def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> Backward:
+        algebra, f = tile.algebra, tile.rows.by_row.astype(tile.dtype)
+        shape, level, u = dual.solve_backward(
+            algebra, tables, tile.obs, rho, algebra.arrange(f), tile.rows.lengths
         )
-        return Result(by_step=Backward(tile.by_step(y), tile.by_step(u)))
+        y = jnp.concatenate([algebra.arrange(shape) + level[..., None], f[None]])
+        at_end = jnp.arange(len(y), dtype=jnp.int32)[:, None] == tile.rows.lengths[None]
+        return Backward(tile.by_step(jnp.where(at_end[..., None], f[None], y)), tile.by_step(u))
 
 
 @dataclass(frozen=True)
 class _ApplyMap(_OverGuess):
     name = "N(beliefs)"
 
-    def run(self, tile: Tile) -> Result:
-        return Result(by_step=tile.by_step(dual.apply_map(tables(tile.model), tile.obs, self.guess(tile))))
+    def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> Array:
+        return tile.by_step(tile.algebra.arrange(dual.apply_map(tile.algebra, tables, tile.obs, rho)))
+
+
+def _run(verb: _OverGuess, model: HMM, batch: Batch, beliefs: Any, **more: Any) -> Any:
+    guesses = batch.align("beliefs", beliefs, (model.num_states,))
+    if wrong := [guess.dtype for guess in guesses if np.dtype(guess.dtype).kind not in "biuf"]:
+        raise ValueError(f"beliefs must be real numbers, not {wrong[0]}")
+    answer = engine.run(verb, model, batch, by_step=guesses, **more)
+    results = []
+    for group, guess, result in zip(batch.groups, guesses, answer.results, strict=True):
+        if is_traced(result):
+            result = result._replace(by_step=_spoil(result.by_step, jnp.isnan(result.by_row)))
+        elif len(rows := np.flatnonzero(np.isnan(result.by_row))):
+            values = np.asarray(guess[rows[0]])
+            step, state = np.argwhere(~(abs(values) <= np.finfo(model.dtype).max))[0]
+            raise ValueError(
+                f"sequence {group.index[rows[0]]}, position {step}: beliefs holds {values[step, state]}, "
+                f"but it must be finite in {model.dtype}"
+            )
+        results.append(result)
+    return answer._replace(results=results).by_step
+
+
+def _spoil(outputs: Any, rows: Array) -> Any:
+    return jax.tree.map(lambda a: jnp.where(rows.reshape(-1, *[1] * (a.ndim - 1)), jnp.nan, a), outputs)
 
 
 def solve_backward(model: HMM, obs: Any, beliefs: Any, terminal: Any, lengths: Any = None) -> Backward:
@@ -72,21 +97,14 @@ def solve_backward(model: HMM, obs: Any, beliefs: Any, terminal: Any, lengths: A
     `beliefs` is rho_1..rho_T, shaped like `filter(...).predicted`; `terminal` is `[d]`, or `[B, d]`.
     Then `initial @ y[0] - u.sum()` is `N(beliefs)[-1] @ terminal`.
     """
-    batch = read_symbols("solve_backward", model, obs, lengths)
-    d, xp = model.num_states, jnp if is_traced(terminal) else np
-    terminal = xp.asarray(terminal)
-    if terminal.shape not in ((d,), (batch.size, d)):
-        raise ValueError(f"terminal must have shape ({d},) or ({batch.size}, {d}), not {terminal.shape}")
-    by_row = [
-        xp.broadcast_to(terminal, (batch.size, d))[np.asarray(group.index, int)] for group in batch.groups
-    ]
-    guesses = batch.align("beliefs", beliefs, (d,))
-    return engine.run(_SolveBackward(), model, batch, by_step=guesses, by_row=by_row).by_step
+    batch = inputs.read_symbols("solve_backward", model, obs, lengths)
+    terminal = inputs.read_function("terminal", terminal, model, batch)
+    return _run(_SolveBackward(), model, batch, beliefs, by_row=inputs.by_group(terminal, batch))
 
 
 def apply_map(model: HMM, obs: Any, beliefs: Any, lengths: Any = None) -> Any:
-    """Return N(beliefs), unprojected, in O(T d^2). Its only fixed point is `filter(...).predicted`."""
-    batch = read_symbols("apply_map", model, obs, lengths)
-    return engine.run(
-        _ApplyMap(), model, batch, by_step=batch.align("beliefs", beliefs, (model.num_states,))
-    ).by_step
+    """Return N(beliefs), unprojected, in O(T d^2). Its only fixed point is `filter(...).predicted`.
+
+    A step whose symbol is missing, or has probability 0 or 1 under the guess, gets no control.
+    """
+    return _run(_ApplyMap(), model, inputs.read_symbols("apply_map", model, obs, lengths), beliefs)

@@ -1,17 +1,24 @@
 """The backward difference equation and the map N, in the paper's letters.
 
-Arrays are time-major: `z[T, paths]` holds symbols, -1 where missing, and `rho[T, paths, d]` holds the
-guesses rho_1..rho_T. Step s reads rho_s, with rho_0 = mu.
+Arrays are time-major, and beliefs are in the layout of the algebra. `z[T, paths]` holds symbols, -1 where
+missing. Step s reads the symbol `z[s]` and the guess rho_s, with rho_0 = mu.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from hmmfix.kernels.algebra import einsum, lookup
+from hmmfix.kernels.algebra import Algebra, Scaled
+
+# With fewer numbers than this in a step, starting an operation costs more than running it.
+_NARROW = 512
+# Up to this many states, `layers` puts the paths last.
+_FEW_STATES = 6
 
 
 class Tables(NamedTuple):
@@ -24,65 +31,170 @@ class Tables(NamedTuple):
 
     @classmethod
     def of(cls, initial: Array, transition: Array, emission: Float[Array, "d V"]) -> "Tables":
-        likelihood = jnp.concatenate([jnp.ones_like(emission.T[:1]), emission.T])
-        return cls(initial, transition, likelihood, 1 - likelihood)
+        e = emission.T
+        # 1 - e would cancel for a symbol that is nearly certain, so add up the other symbols.
+        dominant = e > 0.75
+        others = jnp.where(dominant, 0, e).sum(0, keepdims=True)
+        not_e = jnp.where(dominant, others, e.sum(0, keepdims=True) - e)
+        first_row = ((1, 0), (0, 0))
+        return cls(initial, transition, jnp.pad(e, first_row, constant_values=1), jnp.pad(not_e, first_row))
+
+    def rows(self, algebra: Algebra, z: Int[Array, " n"]) -> tuple[Array, Array]:
+        """Return e and 1 - e for each path."""
+        return algebra.rows(self.likelihood, z + 1), algebra.rows(self.complement, z + 1)
+
+    def start(self, algebra: Algebra, paths: int) -> Array:
+        """Return mu for each path."""
+        return algebra.arrange(jnp.broadcast_to(self.initial, (paths, len(self.initial))))
 
 
-def control_gain(rho: Array, e: Array, not_e: Array) -> Array:
+@jax.custom_jvp
+def _quotient(a: Array, b: Array) -> Array:
+    return a / b
+
+
+@_quotient.defjvp
+def _quotient_jvp(primals: Any, tangents: Any) -> Any:
+    # JAX's own rule squares b, which underflows for a rare symbol.
+    (a, b), (da, db) = primals, tangents
+    quotient = _quotient(a, b)
+    return quotient, (da - quotient * db) / b
+
+
+def _ratio(a: Array, b: Array, defined: Array) -> Array:
+    return jnp.where(defined, _quotient(a, jnp.where(defined, b, 1)), 0)
+
+
+def _is_nonzero(p: Array) -> Array:
+    """Tell whether p can be divided by. NaN passes, so that it shows in the result."""
+    return ~(abs(p) < 256 * float(np.finfo(p.dtype).tiny))
+
+
+def _scan(prepare: Callable[..., Any], step: Any, carry: Any, xs: Any, width: int, reverse: bool) -> Any:
+    """Scan `step(carry, prepare(*x))`: narrow steps are prepared all at once, wide ones while in cache."""
+    if width < _NARROW:
+        return lax.scan(step, carry, jax.vmap(prepare)(*xs), reverse=reverse)[1]
+    return lax.scan(lambda carry, x: step(carry, prepare(*x)), carry, xs, reverse=reverse)[1]
+
+
+def control_gain(algebra: Algebra, rho: Array, e: Array, not_e: Array) -> Array:
     """Return the gain k: the belief had the symbol been seen, minus the belief had it not.
 
     The paper's form divides by 1 - rho(c)^2, which cancels to zero for rare symbols in float32.
+    `rho` is in the algebra's numbers, and the rest are probabilities.
     """
-    seen, unseen = rho * e, rho * not_e
-    p, q = seen.sum(-1, keepdims=True), unseen.sum(-1, keepdims=True)
-    defined = (p != 0) & (q != 0)
-    return jnp.where(defined, seen / jnp.where(defined, p, 1) - unseen / jnp.where(defined, q, 1), 0)
-
-
-def project(beliefs: Array) -> Array:
-    """Clip to non-negative values and renormalise."""
-    clipped = jnp.maximum(beliefs, 0)
-    return clipped / clipped.sum(-1, keepdims=True)
+    if isinstance(algebra, Scaled):
+        p, q = algebra.total(rho * e), algebra.total(rho * not_e)
+        defined = _is_nonzero(p) & _is_nonzero(q)
+        seen, unseen = (algebra.spread(_ratio(jnp.ones_like(p), total, defined)) for total in (p, q))
+        return rho * (e * seen - not_e * unseen)
+    seen, unseen = rho + jnp.log(e), rho + jnp.log(not_e)
+    p, q = algebra.spread(algebra.total(seen)), algebra.spread(algebra.total(unseen))
+    return jnp.where(jnp.minimum(p, q) > -jnp.inf, jnp.exp(seen - p) - jnp.exp(unseen - q), 0)
 
 
 def solve_backward(
-    tables: Tables, z: Int[Array, "T n"], rho: Float[Array, "T n d"], f: Float[Array, "n d"], lengths: Array
-) -> tuple[Float[Array, "T+1 n d"], Float[Array, "T n"]]:
-    """Solve `y_s = A y_{s+1} + c u_s`, `u_s = -(k_s . A y_{s+1}) / 2` from `y = f` at each path's length."""
+    algebra: Algebra, tables: Tables, z: Int[Array, "T n"], rho: Array, f: Array, lengths: Int[Array, " n"]
+) -> tuple[Array, Float[Array, "T n"], Float[Array, "T n"]]:
+    """Solve `y_s = A y_{s+1} + c u_s`, `u_s = -(k_s . A y_{s+1}) / 2` from `y = f` at each path's length.
 
-    def retreat(y: Array, step: Any) -> Any:
-        s, z = step
-        earlier = jnp.where(
-            s == 0, tables.initial[None], lax.dynamic_index_in_dim(rho, s - 1, keepdims=False)
-        )
-        e, not_e = lookup(tables.likelihood, z + 1), lookup(tables.complement, z + 1)
-        g = einsum("ij,nj->ni", tables.transition, y)
-        u = -jnp.sum(control_gain(earlier, e, not_e) * g, -1) / 2
-        y = jnp.where((s < lengths)[:, None], g + (e - not_e) * u[:, None], y)
-        return y, (y, u)
+    Given rho_0..rho_{T-1}, return y_0..y_{T-1} as a shape and a level that add up to it, and u. The level
+    changes no control and never fades, so kept in y it would drown the small controls of the far past.
+    """
+    plain = Scaled(algebra.dtype, algebra.paths_last)
 
-    _, (y, u) = lax.scan(retreat, f, (jnp.arange(len(z)), z), reverse=True)
-    return jnp.concatenate([y, f[None]]), u
+    def prepare(s: Array, z: Array, rho: Array) -> Any:
+        e, not_e = tables.rows(plain, z)
+        return s < lengths, e - not_e, control_gain(algebra, rho, e, not_e)
+
+    def level_of(y: Array) -> Array:
+        return lax.index_in_dim(y, 0, y.ndim + plain.state_axis, keepdims=False)
+
+    def retreat(carry: Any, step: Any) -> Any:
+        (shape, level), (active, c, gain) = carry, step
+        g = plain.mix(shape, tables.transition.T)
+        u = -plain.total(gain * g) / 2
+        y = jnp.where(plain.spread(active), g + c * plain.spread(u), shape)
+        shape, level = y - plain.spread(level_of(y)), level + level_of(y)
+        return (shape, level), (shape, level, u)
+
+    end = (f - plain.spread(level_of(f)), level_of(f))
+    return _scan(prepare, retreat, end, (jnp.arange(len(z), dtype=jnp.int32), z, rho), f.size, True)
 
 
-def apply_map(tables: Tables, z: Int[Array, "T n"], rho: Float[Array, "T n d"]) -> Float[Array, "T n d"]:
-    """Return N(rho) at every step by the adjoint, `nu <- (nu + (1 - nu . e) k) @ A`, in O(T d^2)."""
+def _evidence(algebra: Algebra, rho: Array, e: Array, not_e: Array) -> tuple[Array, ...]:
+    return rho, e, not_e, algebra.total(rho * e), algebra.total(rho * not_e)
 
-    def advance(carry: Any, step: Any) -> Any:
-        nu, earlier = carry
-        z, rho = step
-        e, not_e = lookup(tables.likelihood, z + 1), lookup(tables.complement, z + 1)
-        surprise = 1 - jnp.sum(nu * e, -1, keepdims=True)
-        nu = einsum("ni,ij->nj", nu + surprise * control_gain(earlier, e, not_e), tables.transition)
-        return (nu, rho), nu
 
-    start = jnp.broadcast_to(tables.initial, rho.shape[1:])
-    return lax.scan(advance, (start, start), (z, rho))[1]
+def _advance(algebra: Algebra, transition: Array, nu: Array, evidence: tuple[Array, ...]) -> Array:
+    """One step of the adjoint, `(nu + (1 - nu . e) k) @ A`, grouped by whether the symbol is seen.
+
+    In this form the mass returns to 1 at each step, and where the guess is nu itself the second
+    term is exactly 0, which leaves the Bayes filter with all its digits.
+    """
+    rho, e, not_e, p, q = evidence
+    nu_e, nu_not_e = algebra.total(nu * e), algebra.total(nu * not_e)
+    defined = _is_nonzero(p) & _is_nonzero(q)
+    gained = algebra.spread(_ratio(1 - nu_e - jnp.where(defined, 0, nu_not_e), p, _is_nonzero(p)))
+    lost = algebra.spread(_ratio(nu_not_e, q, defined))
+    return algebra.mix((nu + gained * rho) * e + (nu - lost * rho) * not_e, transition)
+
+
+def apply_map(algebra: Algebra, tables: Tables, z: Int[Array, "T n"], rho: Array) -> Array:
+    """Given rho_0..rho_{T-1}, return N(rho) at steps 1..T by the adjoint, in O(T d^2)."""
+
+    def prepare(z: Array, rho: Array) -> Any:
+        return _evidence(algebra, rho, *tables.rows(algebra, z))
+
+    def advance(nu: Array, evidence: Any) -> Any:
+        nu = _advance(algebra, tables.transition, nu, evidence)
+        return nu, nu
+
+    start = tables.start(algebra, z.shape[1])
+    return _scan(prepare, advance, start, (z, rho), start.size, False)
+
+
+def _clip(beliefs: Array) -> Array:
+    return jnp.where(beliefs <= 0, 0, beliefs)
+
+
+def project(algebra: Algebra, beliefs: Array) -> tuple[Array, Array]:
+    """Clip to non-negative values and renormalise; also return the mass before renormalising."""
+    mass = algebra.total(_clip(beliefs))
+    return _clip(beliefs) / algebra.spread(mass), mass
+
+
+def advance_layers(algebra: Algebra, tables: Tables, stack: Array, z: Array, from_token: bool) -> Array:
+    """Take a step in every layer at once. `stack[0]` is the first guess, and the rest are unprojected.
+
+    A layer reads the one below at the same step only, so the layers run side by side like a batch, and
+    none has to be stored. A gain ignores its guess's mass, so here clipping is the whole projection.
+    """
+    e, not_e = tables.rows(algebra, z)
+    guess = jnp.full_like(e, 1 / len(tables.initial))
+    if from_token:
+        mass = algebra.spread(algebra.total(e))
+        guess = algebra.mix(jnp.where(mass > 0, _ratio(e, mass, mass > 0), guess), tables.transition)
+
+    def advance(nu: Array, below: Array) -> Array:
+        return _advance(algebra, tables.transition, nu, _evidence(algebra, _clip(below), e, not_e))
+
+    return jnp.concatenate([guess[None], jax.vmap(advance)(stack[1:], stack[:-1])])
+
+
+def first_stack(algebra: Algebra, tables: Tables, paths: int, count: int) -> Array:
+    """Return step 0 of the guess and of `count` layers, which is mu in all."""
+    return jnp.repeat(tables.start(algebra, paths)[None], count + 1, 0)
 
 
 def layers(tables: Tables, z: Int[Array, "T n"], count: int) -> Float[Array, "T n d"]:
     """Apply `count` projected layers of N to the uniform guess; a gradient keeps one array a layer."""
-    d = len(tables.initial)
-    uniform = jnp.full((*z.shape, d), 1 / d, tables.initial.dtype)
-    layer = jax.checkpoint(lambda rho, _: (project(apply_map(tables, z, rho)), None))
-    return lax.scan(layer, uniform, length=count)[0]
+    algebra = Scaled(tables.initial.dtype, len(tables.initial) <= _FEW_STATES)
+
+    def advance(stack: Array, z: Array) -> Any:
+        stack = advance_layers(algebra, tables, stack, z, from_token=False)
+        return stack, stack[-1]
+
+    start = first_stack(algebra, tables, z.shape[1], count)
+    last = lax.scan(jax.checkpoint(advance, prevent_cse=False), start, z)[1]
+    return algebra.arrange(project(algebra, last)[0])

@@ -1,0 +1,49 @@
+"""Reading what the dual calls share: symbols, functions of the state, and the model as tables."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from hmmfix import engine, parameters
+from hmmfix.batch import Batch
+from hmmfix.kernels.dual import Tables
+from hmmfix.model import HMM
+from hmmfix.pytree import is_traced
+
+
+def read_symbols(call: str, model: HMM, obs: Any, lengths: Any) -> Batch:
+    """Read observations for a dual call, which needs symbols and one transition matrix."""
+    batch = engine.read(model, obs, lengths)
+    model.require_symbols(call)
+    model.require_constant_transition(call)
+    return batch
+
+
+def read_function(name: str, values: Any, model: HMM, batch: Batch) -> Any:
+    """Read a function of the state, `[d]` or one for each sequence, as `[B, d]`."""
+    values, shape = parameters.as_real(name, values), (batch.size, model.num_states)
+    if values.shape not in (shape[1:], shape):
+        raise ValueError(f"{name} must have shape {shape[1:]} or {shape}, not {values.shape}")
+    return (jnp if is_traced(values) else np).broadcast_to(values, shape).astype(model.dtype)
+
+
+def by_group(values: Any, batch: Batch) -> list[Any]:
+    """Share out an array with a row for each sequence."""
+    return [values[np.asarray(group.index, int)] for group in batch.groups]
+
+
+def tables(model: HMM) -> Tables:
+    """Return the model as the kernels take it, in its own dtype."""
+    emission = model.require_symbols("N")
+    probs = parameters.with_tail(*emission.stored)
+    # Scaling a symbol's column leaves its posterior as it is, so one too rare for the dtype is lifted.
+    floor, logs = float(np.finfo(probs.dtype).tiny) ** 0.8, emission.log_probs
+    peak = logs.max(0, keepdims=True)
+    too_rare = (peak < np.log(floor).item()) & (peak > -jnp.inf)
+    lifted = floor * jnp.exp(jnp.where(too_rare, logs - jnp.where(too_rare, peak, 0), 0))
+    return Tables.of(
+        parameters.with_tail(*model.stored_initial),
+        parameters.with_tail(*model.stored_transition),
+        jnp.where(too_rare, lifted, probs),
+    )

@@ -1,0 +1,98 @@
+"""Reaching the fixed point by layers, as a transformer might, and saying how near they came."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hmmfix import engine, memory
+from hmmfix.dual import inputs
+from hmmfix.engine import verbs
+from hmmfix.engine.tile import Result, Tile, Verb
+from hmmfix.kernels.algebra import einsum
+from hmmfix.kernels.diagnostics import diagnose_layers
+from hmmfix.model import HMM
+from hmmfix.pytree import is_traced
+
+
+class Iterated(NamedTuple):
+    """The last layer's `beliefs[..., T, d]`, and for each sequence `[..., layers]` diagnostics.
+
+    `error_by_layer` is the L1 distance from `filter(...).predicted` at the worst step. `converged` says
+    that `beliefs` is within the tolerance by that measure; it is False for an impossible sequence.
+    `removed_by_layer` is the most negative mass that the projection clipped at a step. `kl_by_layer`, if
+    asked for, is the mean KL divergence of each layer's next-symbol prediction from the last layer's.
+    """
+
+    beliefs: Any
+    error_by_layer: Any
+    converged: Any
+    removed_by_layer: Any
+    kl_by_layer: Any
+
+
+@dataclass(frozen=True)
+class _Layers(Verb):
+    """Run the layers beside the exact filtered beliefs in `by_step`."""
+
+    name = "`beliefs`"
+    exact = False
+    count: int
+    from_token: bool
+    with_kl: bool
+
+    def run(self, tile: Tile) -> Result:
+        algebra, tables = tile.algebra, inputs.tables(tile.model)
+        pi = einsum("nti,ij->tnj", tile.rows.by_step, jax.lax.stop_gradient(tables.transition))
+        beliefs, found = diagnose_layers(
+            algebra, tables, tile.obs, algebra.arrange(pi), self.count, self.from_token, self.with_kl
+        )
+        by_layer = jax.tree.map(lambda values: values[1:].T, found)
+        return Result(by_step=tile.by_step(algebra.arrange(beliefs)), by_row=(by_layer, found.error[-1]))
+
+    def output_width(self, model: HMM) -> int:
+        return model.num_states
+
+    def stored_width(self, model: HMM) -> int:
+        return 2 * model.num_states
+
+
+def iterate(
+    model: HMM,
+    obs: Any,
+    layers: int,
+    lengths: Any = None,
+    *,
+    start: Literal["uniform", "token"] = "uniform",
+    tolerance: float = 1e-5,
+    kl: bool = False,
+) -> Iterated:
+    """Apply exactly `layers` layers, each N followed by clipping and renormalising.
+
+    The first guess is uniform, or with `start="token"` what each position's own symbol alone suggests.
+    The first `layers` steps are then exact; the rest may be far off, and `converged` says whether they are.
+
+    >>> model = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], [[0.8, 0.2], [0.3, 0.7]])
+    >>> [bool(iterate(model, [0, 1, 1, 0], layers).converged) for layers in (1, 4)]
+    [False, True]
+    """
+    if isinstance(layers, bool) or not isinstance(layers, int | np.integer) or layers < 0:
+        raise ValueError(f"layers must be a whole number from 0 up (static under jit), not {layers!r}")
+    if start not in ("uniform", "token"):
+        raise ValueError(f'start must be "uniform" or "token", not {start!r}')
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance must be 0 or more, not {tolerance}")
+    batch = inputs.read_symbols("iterate", model, obs, lengths)
+    width = model.num_states + kl * model.require_symbols("iterate").num_symbols
+    working = 4 * int(layers) * min(batch.size, 2048) * width * model.dtype.itemsize
+    memory.require(working, f"a step of {layers:,} layers", "T layers are already exact, as is hf.filter")
+
+    # A small change from one layer to the next bounds nothing, so the error is taken from the filter.
+    exact = engine.run(verbs.Filter(), jax.lax.stop_gradient(model) if is_traced(model) else model, batch)
+    verb = _Layers(int(layers), start == "token", bool(kl))
+    answer = engine.run(verb, model, batch, by_step=[result.by_step for result in exact.results])
+    by_layer, error = answer.by_row
+    converged = (error <= tolerance) & (exact.log_likelihood > -jnp.inf)
+    return Iterated(answer.by_step, by_layer.error, converged, by_layer.removed, by_layer.kl)

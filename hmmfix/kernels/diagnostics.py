@@ -1,0 +1,59 @@
+"""The layers of N, measured against the exact beliefs as they run."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import kl_div
+from jaxtyping import Array, Float, Int
+
+from hmmfix.kernels import dual
+from hmmfix.kernels.algebra import Algebra, einsum
+
+
+class Diagnostics(NamedTuple):
+    """For the guess and then each layer: the worst step's L1 error and clipped mass, and the mean KL."""
+
+    error: Float[Array, "layers+1 n"]
+    removed: Float[Array, "layers+1 n"]
+    kl: Float[Array, "layers+1 n"] | None
+
+
+def diagnose_layers(
+    algebra: Algebra,
+    tables: dual.Tables,
+    z: Int[Array, "T n"],
+    pi: Array,
+    count: int,
+    from_token: bool,
+    with_kl: bool,
+) -> tuple[Array, Diagnostics]:
+    """Return the last layer's beliefs and every layer's diagnostics, over the steps where `pi` is not 0."""
+    has_belief = algebra.total(pi) != 0
+
+    def divergence(beliefs: Array) -> Array:
+        predictions = einsum("lni,vi->lnv", algebra.arrange(beliefs), tables.likelihood[1:])
+        return jnp.maximum(kl_div(predictions[-1:], predictions).sum(-1), 0)
+
+    def advance(carry: Any, step: Any) -> Any:
+        (stack, so_far), (z, pi, counts) = carry, step
+        stack = dual.advance_layers(algebra, tables, stack, z, from_token)
+        beliefs, mass = dual.project(algebra, stack)
+        last = jnp.where(algebra.spread(counts), beliefs[-1], 0)
+        beliefs, mass = lax.stop_gradient((beliefs, mass))
+        found = Diagnostics(
+            algebra.total(abs(beliefs - pi[None])), mass - 1, divergence(beliefs) if with_kl else None
+        )
+        error, removed, kl = jax.tree.map(lambda value: jnp.where(counts[None], value, 0), found)
+        kl = so_far.kl + kl if with_kl else None
+        so_far = Diagnostics(jnp.maximum(so_far.error, error), jnp.maximum(so_far.removed, removed), kl)
+        return (stack, so_far), last
+
+    zeros = jnp.zeros((count + 1, z.shape[1]), pi.dtype)
+    nothing_yet = Diagnostics(zeros, zeros, zeros if with_kl else None)
+    start = dual.first_stack(algebra, tables, z.shape[1], count), nothing_yet
+    (_, found), beliefs = lax.scan(jax.checkpoint(advance, prevent_cse=False), start, (z, pi, has_belief))
+    if with_kl:
+        found = found._replace(kl=found.kl / jnp.maximum(has_belief.sum(0), 1).astype(pi.dtype)[None])
+    return beliefs, found
