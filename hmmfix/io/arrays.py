@@ -1,0 +1,100 @@
+"""Numbers with no header: bare lists in text, and NumPy's .npy."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from hmmfix.io import cells
+from hmmfix.io.dataset import Column, Dataset
+from hmmfix.io.reading import Kind, Reading
+from hmmfix.io.source import Source
+from hmmfix.io.table import for_each_column
+
+
+def _column_names(width: int) -> list[str]:
+    return ["value"] if width == 1 else [f"column{index + 1}" for index in range(width)]
+
+
+def read_list(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
+    text = source.text()
+    text = re.sub(r"(?m)^#.*", "", text) if "#" in text else text
+    tokens, counts = cells.split(text, _separator(source, text, reading))
+    line_of_token = np.repeat(np.arange(1, len(counts) + 1), counts)
+    lines = np.flatnonzero(counts)
+    counts, width = counts[lines], 1
+    lengths, names = counts.sum(keepdims=True), [source.stem]
+    if reading.lines:
+        lengths, names = counts, (lines + 1).astype(str).tolist()
+    elif reading.vectors and len(counts):
+        width, lengths = int(counts[0]), np.array([len(counts)])
+        if (is_ragged := counts != width).any():
+            line, count = lines[is_ragged][0] + 1, counts[is_ragged][0]
+            raise ValueError(f"{source.name}, line {line}: it has {count} numbers, but the first has {width}")
+    elif reading.lines is None and len(counts) > 1 and counts.max() > 1:
+        raise ValueError(
+            f"{source.name} has several lines of several numbers; pass --whole if they are one series, "
+            "--lines if each line is a sequence, or --vectors if each line is one observation"
+        )
+
+    def column(index: int, name: str, kind: Kind) -> Column:
+        def place(row: int) -> str:
+            return f"{source.name}, line {line_of_token[row * width + index]}"
+
+        return cells.column(name, tokens[index::width], "numbers" if kind == "auto" else kind, reading, place)
+
+    columns = tuple(map(column, range(width), _column_names(width), for_each_column(kinds, width, source)))
+    return Dataset(source.name, columns, lengths, names, replace(reading, format="numbers"))
+
+
+def _separator(source: Source, text: str, reading: Reading) -> str:
+    """A comma with a space after it separates. Between digits it may also be part of a number."""
+    spaces = r"[\s;\[\]]+"
+    inner = re.search(r"\S*\d,\d\S*", text) if "," in text else None
+    if reading.decimal == ",":
+        return rf",?({spaces}|$)" if text.count(", ") else spaces
+    if inner is None or reading.vectors or inner[0].count(",") > 2:
+        return rf"\s*,\s*|{spaces}"
+    if reading.decimal == ".":
+        return rf",\s|{spaces}"
+    line = text.count("\n", 0, inner.start()) + 1
+    raise ValueError(
+        f"{source.name}, line {line}: {inner[0][:40]!r} may be one number or several; pass --decimal , for "
+        "decimal commas, --decimal . for commas between thousands, or --vectors for columns"
+    )
+
+
+def read_npy(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
+    with source.binary() as file:
+        try:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+        except ValueError as error:
+            raise ValueError(f"{source.name} is not a .npy file of numbers or strings ({error})") from error
+    if array.dtype.kind not in "biufU" or not 1 <= array.ndim <= 3 or not array.size:
+        raise ValueError(f"{source.name} holds {array.dtype} of shape {array.shape}, which is no sequence")
+    if array.ndim == 2 and array.shape[1] > 1 and not reading.lines and reading.vectors is None:
+        if array.dtype.kind != "f":
+            raise ValueError(
+                f"{source.name} has shape {array.shape}; pass --lines if each row is a sequence, "
+                "or --vectors if each row is one observation"
+            )
+        reading = replace(reading, vectors=True)
+    if array.ndim == 1 or (
+        array.ndim == 2 and (array.shape[1] == 1 or (reading.vectors and not reading.lines))
+    ):
+        array = array[None]
+    count, steps = array.shape[:2]
+    array = array.reshape(count * steps, -1)
+
+    def column(values: np.ndarray, name: str, kind: Kind) -> Column:
+        values = values.astype(
+            {"b": "int8", "f": "float64"}.get(values.dtype.kind, values.dtype.newbyteorder("="))
+        )
+        return cells.column(name, pa.array(values), kind, reading, lambda row: f"{source.name}, entry {row}")
+
+    width = array.shape[1]
+    columns = tuple(map(column, array.T, _column_names(width), for_each_column(kinds, width, source)))
+    names = [source.stem] if count == 1 else list(map(str, range(count)))
+    return Dataset(source.name, columns, np.full(count, steps), names, replace(reading, format="npy"))

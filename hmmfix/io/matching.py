@@ -1,0 +1,107 @@
+"""Matching a file's columns with what a model takes."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from hmmfix.alphabet import MISSING, Alphabet, UnknownSymbolError
+from hmmfix.emissions import Bernoulli, Categorical, Emission, Poisson, Product
+from hmmfix.io.dataset import Column, Dataset, recode, stack
+from hmmfix.io.readers import read_data
+from hmmfix.io.reading import Kind, Reading
+from hmmfix.model import HMM
+from hmmfix.storage import PathLike
+
+
+class Matched(NamedTuple):
+    """A dataset's steps as a model takes them, and how many are not wholly missing."""
+
+    values: np.ndarray
+    num_observations: int
+
+
+def column_families(emission: Emission) -> Iterator[Emission]:
+    """Yield the family of each column of an observation."""
+    if isinstance(emission, Product):
+        for part in emission.parts:
+            yield from column_families(part)
+    else:
+        yield from [emission] * math.prod(emission.event_shape)
+
+
+def implied_reading(model: HMM) -> Reading:
+    """Return the settings that follow from a model alone."""
+    names = model.emission.names if isinstance(model.emission, Product) else None
+    words = None if model.alphabet is None else not model.alphabet.is_characters
+    return Reading(words=words, vectors=math.prod(model.emission.event_shape) > 1, columns=names)
+
+
+def read_for(model: HMM, path: PathLike, reading: Reading, remembered: Reading) -> Dataset:
+    """Read a file with labels in the columns where the model has an alphabet, and numbers in the others."""
+    kinds: list[Kind] = [
+        "labels" if getattr(family, "alphabet", None) else "numbers"
+        for family in column_families(model.emission)
+    ]
+    return read_data(path, reading, remembered=remembered.over(implied_reading(model)), kinds=kinds)
+
+
+def match(data: Dataset, model: HMM, unknown_is_missing: bool = False) -> Matched:
+    """Put labels into the model's codes and check numbers, naming the place in the file of a bad one."""
+    families = list(column_families(model.emission))
+    if len(families) != len(data.columns):
+        raise ValueError(
+            f"the model takes {len(families)} columns, but {data.source} gave {len(data.columns)}"
+        )
+    columns, is_missing = [], np.ones(data.num_steps, bool)
+    for column, family in zip(data.columns, families, strict=True):
+        alphabet = getattr(family, "alphabet", None)
+        if (alphabet is None) != (column.alphabet is None):
+            held, taken = ("labels", "numbers") if alphabet is None else ("numbers", "labels")
+            raise ValueError(f"{data.source} was read as {held}, but the model takes {taken}")
+        if alphabet is not None:
+            column = _in_alphabet(data, column, alphabet, unknown_is_missing)
+        elif isinstance(family, Categorical | Poisson | Bernoulli):
+            column = _whole_numbers(data, column, family)
+        is_missing &= column.missing()
+        columns.append(column.values)
+    values = stack(columns).reshape(data.num_steps, *model.emission.event_shape)
+    return Matched(values, data.num_steps - int(np.count_nonzero(is_missing)))
+
+
+def _in_alphabet(data: Dataset, column: Column, alphabet: Alphabet, unknown_is_missing: bool) -> Column:
+    assert column.alphabet is not None
+    if column.alphabet.labels == alphabet.labels:
+        return column
+    labels = column.alphabet.labels
+    is_unknown = np.array([label not in alphabet and alphabet.unknown is None for label in labels], bool)
+    if (
+        is_unknown.any()
+        and not unknown_is_missing
+        and (steps := recode(column.values, is_unknown) == 1).any()
+    ):
+        label = labels[column.values[step := int(steps.argmax())]]
+        hint = "--lines to read each line as a sequence" if label == "\n" else "--unknown-as-missing to go on"
+        raise UnknownSymbolError(
+            f"{data.place(step)}: {label[:40]!r} is not among the model's {len(alphabet)} symbols; pass {hint}"
+        )
+    known = [None if unknown else label for label, unknown in zip(labels, is_unknown, strict=True)]
+    return Column(column.name, recode(column.values, alphabet.encode(known)), alphabet)
+
+
+def _whole_numbers(data: Dataset, column: Column, family: Emission) -> Column:
+    stop = (
+        family.num_symbols
+        if isinstance(family, Categorical)
+        else 2
+        if isinstance(family, Bernoulli)
+        else np.inf
+    )
+    values = column.values
+    if (is_wrong := (values < MISSING) | (values >= stop) | (values > np.floor(values))).any():
+        step = int(is_wrong.argmax())
+        raise ValueError(
+            f"{data.place(step)}: the value is {values[step]:g}, but it must be {family.support}"
+        )
+    return column._replace(values=np.where(values == MISSING, np.nan, values))
