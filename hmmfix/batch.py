@@ -22,7 +22,7 @@ class Group(NamedTuple):
 
     values: Any
     lengths: Any
-    index: Sequence[int] | np.ndarray
+    numbers: Sequence[int] | np.ndarray
 
 
 class Batch(NamedTuple):
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(len(group.index) for group in self.groups)
+        return sum(len(group.numbers) for group in self.groups)
 
     @property
     def longest(self) -> int:
@@ -46,7 +46,7 @@ class Batch(NamedTuple):
         """Join one `[n, ...]` result for each group, in the order of the input."""
         if self.form != "list":
             return self.deliver(results[0][0] if self.form == "one" else results[0])
-        order = np.argsort(np.concatenate([group.index for group in self.groups]))
+        order = np.argsort(np.concatenate([group.numbers for group in self.groups]))
         return self.deliver(_namespace(results).concatenate(results)[order])
 
     def per_step(self, results: Sequence[Any]) -> Any:
@@ -57,7 +57,7 @@ class Batch(NamedTuple):
         for group, result in zip(self.groups, results, strict=True):
             extra = result.shape[1] - group.values.shape[1]
             rows = result if is_traced(result) else np.asarray(result)
-            for row, index, length in zip(rows, group.index, group.lengths.tolist(), strict=True):
+            for row, index, length in zip(rows, group.numbers, group.lengths.tolist(), strict=True):
                 joined[index] = row[: max(length + extra, 0)]
         return joined
 
@@ -73,8 +73,8 @@ class Batch(NamedTuple):
             raise ValueError(f"obs has {self.size} sequences, but {name} has {len(values)}")
         aligned = []
         for group in self.groups:
-            rows = [values[i] if is_traced(values[i]) else np.asarray(values[i]) for i in group.index]
-            for row, index, length in zip(rows, group.index, group.lengths.tolist(), strict=True):
+            rows = [values[i] if is_traced(values[i]) else np.asarray(values[i]) for i in group.numbers]
+            for row, index, length in zip(rows, group.numbers, group.lengths.tolist(), strict=True):
                 if row.shape != (length, *trailing):
                     raise ValueError(
                         f"{name}[{index}] must have shape {(length, *trailing)}, not {row.shape}"
@@ -209,7 +209,7 @@ def _host_array(obs: Any, emission: Emission) -> np.ndarray:
             values = np.where(obs.isna().to_numpy(), None, values)
         return values[:, 0] if values.shape[1:] == (1,) and not emission.event_shape else values
     if isinstance(obs, np.ma.MaskedArray):
-        return obs.astype(float if obs.dtype.kind in "biuf" else object).filled(np.nan)
+        return np.ma.filled(obs.astype(float if obs.dtype.kind in "biuf" else object), np.nan)
     values = np.asarray(obs)
     # NumPy would turn the NaN of ["a", NaN] into the label "nan".
     return np.asarray(obs, object) if values.dtype.kind == "U" else values

@@ -83,7 +83,7 @@ def sample_paths(key: Any, model: HMM, obs: Any, lengths: Any = None, *, draws: 
         return (jnp if isinstance(array, jax.Array) else np).repeat(array, copies, 0) if copies > 1 else array
 
     groups = [
-        type(group)(*map(repeat, group._replace(index=np.asarray(group.index)))) for group in batch.groups
+        type(group)(*map(repeat, group._replace(numbers=np.asarray(group.numbers)))) for group in batch.groups
     ]
     keys = jax.random.split(_as_key(key), len(groups))
     noise = [

@@ -72,7 +72,7 @@ def test_gradient_of_a_long_sequence(kind):
 @jax.grad
 def belief_gradient(params, obs):
     model = hf.from_unconstrained(params)
-    return hf.filter(model, obs).predicted[-1, 0] + hf.smooth(model, obs).smoothed[1, 1]
+    return hf.filter(model, obs).predicted[-1, 0] + 3 * hf.smooth(model, obs).smoothed[1, 1]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_belief_gradients_match_finite_differences(transition, obs):
         emission = np.array([[0.9 * np.exp(shift), 0.1], [0.1, 0.9]])
         logs = ref.symbol_logs(emission / emission.sum(1, keepdims=True), obs)
         found = ref.forward_backward([0.5, 0.5], transition, logs)
-        return (found.filtered[-1] @ transition)[0] + found.smoothed[1, 1]
+        return (found.filtered[-1] @ transition)[0] + 3 * found.smoothed[1, 1]
 
     params = hf.to_unconstrained(hf.HMM([0.5, 0.5], transition, [[0.9, 0.1], [0.1, 0.9]]))
     found = belief_gradient(params, np.array(obs))

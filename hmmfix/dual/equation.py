@@ -80,7 +80,7 @@ def _run(verb: _OverGuess, model: HMM, batch: Batch, beliefs: Any, **more: Any) 
             values = np.asarray(guess[rows[0]])
             step, state = np.argwhere(~(abs(values) <= np.finfo(model.dtype).max))[0]
             raise ValueError(
-                f"sequence {group.index[rows[0]]}, position {step}: beliefs holds {values[step, state]}, "
+                f"sequence {group.numbers[rows[0]]}, position {step}: beliefs holds {values[step, state]}, "
                 f"but it must be finite in {model.dtype}"
             )
         results.append(result)

@@ -30,7 +30,7 @@ def read_function(name: str, values: Any, model: HMM, batch: Batch) -> Any:
 
 def by_group(values: Any, batch: Batch) -> list[Any]:
     """Share out an array with a row for each sequence."""
-    return [values[np.asarray(group.index, int)] for group in batch.groups]
+    return [values[np.asarray(group.numbers, int)] for group in batch.groups]
 
 
 def tables(model: HMM) -> Tables:

@@ -9,7 +9,7 @@ import numpy as np
 
 from hmmfix import memory
 from hmmfix.batch import Batch, Group, as_batch
-from hmmfix.engine import ladder, plan, transforms
+from hmmfix.engine import devices, ladder, plan, transforms
 from hmmfix.engine.host import Host
 from hmmfix.engine.tile import Result, Rows, Verb
 from hmmfix.model import HMM
@@ -71,7 +71,7 @@ def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[Any]) -> Answer
         rows = Rows(group.values, group.lengths, **{name: parts[number] for name, parts in inputs.items()})
         if bare.memo("is traced", lambda: is_traced(bare)) or is_traced(rows):
             result = _run_traced(verb, bare, rows)
-        elif plan.on_cpu():
+        elif plan.on_cpu() and not devices.shared_axes():
             result = ladder.solve(_HOST, verb, bare, jax.tree.map(np.asarray, rows))
         else:
             result = _run_on_device(verb, bare, rows)
@@ -89,7 +89,7 @@ def _run_traced(verb: Verb, model: HMM, rows: Rows) -> Result:
 
 
 def _run_on_device(verb: Verb, model: HMM, rows: Rows) -> Result:
-    """Keep all the work on the accelerator, padded to one of a few shapes; fetch only the small results."""
+    """Keep all the work on the devices, padded to one of a few shapes; fetch only the small results."""
     count, steps = rows.values.shape[:2]
     extra = [round_up(count, 4) - count, padded_length(steps, count, model.num_states) - steps]
 
@@ -115,6 +115,6 @@ def _raise_for_invalid(model: HMM, group: Group, row: int) -> None:
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):
         position = int(model.emission.invalid(jnp.asarray(values)).argmax())
     raise ValueError(
-        f"sequence {group.index[row]}, position {position}: the value is {values[position].tolist()}, "
+        f"sequence {group.numbers[row]}, position {position}: the value is {values[position].tolist()}, "
         f"but it must be {model.emission.support}"
     )

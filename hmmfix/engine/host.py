@@ -34,7 +34,7 @@ class Host:
 
         leaves, signature = model.memo("signature", lambda: _signature(model))
         first = _tile(rows, 0, paths, padded)
-        program = _compile(job, signature, _signature(first)[1], jax.config.jax_default_matmul_precision)
+        program = _compile(job, signature, _signature(first)[1], jax.default_matmul_precision.value)
 
         def run(tile: Rows) -> Result:
             with jax.enable_x64(True):

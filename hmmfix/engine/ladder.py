@@ -108,7 +108,7 @@ def solve(executor: Any, verb: Verb, model: HMM, rows: Rows) -> Result:
     if not verb.exact:
         return executor.map(Job(verb, Scaled(model.dtype, paths_last(model))), model, rows)
     result: Any = None
-    for rung in _rungs(verb, model, *rows.values.shape[:2], concrete=executor.xp is np):
+    for rung in _rungs(verb, model, len(rows.lengths), rows.values.shape[1], executor.xp is np):
         result = executor.retry(
             result, rung.applies, functools.partial(_climb, executor, verb, model, rung), rows
         )

@@ -18,6 +18,12 @@ def _zeros(shapes: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
 
+def pad_rows(rows: Rows, multiple: int) -> Rows:
+    """Add empty rows until their number is a multiple of this one."""
+    extra = -len(rows.lengths) % multiple
+    return jax.tree.map(lambda array: jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1)), rows)
+
+
 class Staged:
     """The executor with the methods of `Host`, in JAX's own control flow."""
 
@@ -33,15 +39,11 @@ class Staged:
         if count <= paths:
             return _run_tile(job, model, rows)
 
-        def tiled(array: Any) -> Any:
-            padded = jnp.pad(array, [(0, -count % paths)] + [(0, 0)] * (array.ndim - 1))
-            return padded.reshape(-1, paths, *array.shape[1:])
-
         def run(totals: Any, tile: Rows) -> Any:
             result = _run_tile(job, model, tile)
             return jax.tree.map(jnp.add, totals, result.totals), result._replace(totals=None)
 
-        tiles = jax.tree.map(tiled, rows)
+        tiles = jax.tree.map(lambda array: array.reshape(-1, paths, *array.shape[1:]), pad_rows(rows, paths))
         shapes = _run_tile.eval_shape(job, model, jax.tree.map(lambda array: array[0], tiles))
         totals, results = lax.scan(run, _zeros(shapes.totals), tiles)
         joined = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], results)

@@ -16,14 +16,12 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from hmmfix import parameters
-from hmmfix.engine import ladder
+from hmmfix.engine import devices, ladder
 from hmmfix.engine.staged import Staged
 from hmmfix.engine.tile import Job, Result, Rows, Verb
 from hmmfix.engine.verbs import Gradient
 from hmmfix.kernels.algebra import Algebra, LogSum, MaxPlus, Scaled
 from hmmfix.model import HMM
-
-_STAGED = Staged()
 
 
 def _is_real(array: Any) -> bool:
@@ -85,7 +83,7 @@ def mark_invalid(result: Result, rows: Rows) -> Result:
 
 def solve_staged(verb: Verb, model: HMM, rows: Rows, rest: Any = None) -> Result:
     """Run a verb as one program, with x64 already on."""
-    return mark_invalid(ladder.solve(_STAGED, verb, model, _joined(rows, rest)), rows)
+    return mark_invalid(devices.solve(verb, model, _joined(rows, rest)), rows)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -98,7 +96,7 @@ def _forward(verb: Verb, model: HMM, rows: Rows, rest: Any) -> Result:
 
 def _by_counts(model: HMM, rows: Rows, weights: Any, by_obs: bool) -> tuple[HMM, Any]:
     """The likelihood's gradient by a log-parameter is an expected count, so no scan is differentiated."""
-    result = ladder.solve(_STAGED, Gradient(by_obs), model, rows._replace(by_row=weights))
+    result = devices.solve(Gradient(by_obs), model, rows._replace(by_row=weights))
     transition_counts, by_emission = result.totals
     initial_counts = jnp.sum(result.first * weights.astype(jnp.float64)[:, None], 0)
     _, pull_back = jax.vjp(lambda m: (m.log_initial, m.log_transition), parameters.cast(model, jnp.float64))
@@ -111,7 +109,7 @@ def _by_autodiff(verb: Verb, model: HMM, rows: Rows, cotangents: list[Any], by_o
     def gradient(algebra: Algebra) -> Any:
         def inner_product(model: HMM, values: Any) -> Any:
             given = rows._replace(values=values) if by_obs else rows
-            result = _STAGED.map(Job(verb, algebra), model, given)
+            result = Staged().map(Job(verb, algebra), model, given)
             pairs = zip(jax.tree.leaves(result), cotangents, strict=True)
             terms = [
                 jnp.sum(jnp.where(jnp.isfinite(a), a, 0) * b.astype(a.dtype))

@@ -117,7 +117,8 @@ class _Smoother(Verb):
         swept = tile.sweep(keep=lambda step: (step.filtered, step.predicted))
         lengths, after = _usable_lengths(tile, swept)
         following = tile.algebra.arrange(tile.algebra.from_log(jnp.log(after)))
-        posterior = backward.smooth_back(tile.chain, *swept.kept, lengths, following)
+        filtered, predicted = swept.kept
+        posterior = backward.smooth_back(tile.chain, filtered, predicted, lengths, following)
         smoothed = tile.probabilities(posterior.smoothed)
         first = smoothed[0].astype(jnp.float64)
         return tile.result(swept, first=first, **self.outputs(tile, posterior, smoothed))

@@ -19,7 +19,7 @@ from jaxtyping import Array
 
 def matmul_precision() -> lax.Precision | None:
     """Return full precision, unless the user has opted for less with `jax.default_matmul_precision`."""
-    return None if jax.config.jax_default_matmul_precision else lax.Precision.HIGHEST
+    return None if jax.default_matmul_precision.value else lax.Precision.HIGHEST
 
 
 def einsum(spec: str, *operands: Any) -> Array:

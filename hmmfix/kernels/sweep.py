@@ -113,7 +113,7 @@ def sweep(
             after = jax.tree.map(lambda new, old: jnp.where(active, new, old), after, before)
         return (t + 1, total + log_p, after), keep(Step(filtered, predicted, log_p))
 
-    beliefs = (start, guard and _Flushed.at_start(guard, start), start if resumable else None)
+    beliefs: Any = (start, _Flushed.at_start(guard, start) if guard else None, start if resumable else None)
     carry = (jnp.int32(0), jnp.zeros(len(lengths), jnp.float64), beliefs)
     (_, total, (end, flushed, last)), kept = lax.scan(advance, carry, obs)
     if guard:
