@@ -14,7 +14,6 @@ from .lab_files import (
     is_model_file,
     is_process,
     load_hmm,
-    read_text,
     refuse_overwriting,
 )
 from .output import print_json, progress_bar
@@ -55,18 +54,20 @@ def train(
     dropout: float | None = None,
     validate_every: Annotated[int, Option(min=1, help="Steps between validations and checkpoints.")] = 250,
     seed: Annotated[int | None, Option(min=0, help="0 unless given.")] = None,
-    encoding: Encoding = "utf-8-sig",
+    encoding: Encoding = "utf-8",
     as_json: Json = False,
 ) -> None:
     """Train on a text's characters, with its last tenth held out, or on fresh samples from an HMM."""
     from hmmfix import gpt, probes
+    from hmmfix.io.source import STDIN, read_string
 
     refuse_overwriting([output], [data])
     if output.is_dir() or not output.resolve().parent.is_dir():
         raise ValueError(f"cannot write {output}: name a file in a folder that exists")
     if preset is not None and preset not in gpt.PRESETS:
         raise ValueError(f"there is no preset {preset!r}: choose from {', '.join(gpt.PRESETS)}")
-    hmm = load_hmm(data) if is_process(data) or is_model_file(data) or not Path(data).exists() else None
+    is_text = data == STDIN or (Path(data).exists() and not is_process(data) and not is_model_file(data))
+    hmm = None if is_text else load_hmm(data)
     default = "tiny" if hmm is None else "process"
     before = gpt.load_training(output) if resume else None
     recipe = before.recipe if before and preset is None else gpt.PRESETS[preset or default]
@@ -83,7 +84,7 @@ def train(
     if seed is None:
         seed = before.seed if before else 0
 
-    source = gpt.text_data(read_text(data, encoding)) if hmm is None else probes.hmm_data(hmm)
+    source = gpt.text_data(read_string(data, encoding)) if hmm is None else probes.hmm_data(hmm)
     with progress_bar() as progress:
         run = gpt.train(
             source,

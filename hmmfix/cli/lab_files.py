@@ -24,20 +24,11 @@ Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The same seed giv
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-def read_text(path: Path | str, encoding: str) -> str:
-    """Return a text file's contents."""
-    try:
-        return Path(path).read_text(encoding=encoding)
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(f"cannot read {path} as {encoding} ({error}): name its --encoding") from error
-
-
 def is_model_file(name: str) -> bool:
-    """Tell a safetensors file, which opens with the length of a JSON header, from a text."""
-    if not Path(name).is_file():
-        return False
-    with open(name, "rb") as file:
-        return file.read(9)[4:] == b"\0\0\0\0{"
+    """Tell a model's file from a text to train on, which may well open with a brace."""
+    from hmmfix.storage import is_safetensors
+
+    return is_safetensors(name) or name.lower().endswith(".json")
 
 
 def is_process(name: str) -> bool:
@@ -62,9 +53,12 @@ def load_hmm(name: str) -> HMM:
 def load_layered(name: str, layers: int | None) -> Layered:
     """Return a transformer, or an HMM as the layers of its map N."""
     from hmmfix import gpt, probes
+    from hmmfix.io.model_file import is_json
 
     hmm = None
-    if is_process(name) or is_model_file(name):
+    if is_process(name) or is_json(name):
+        hmm = load_hmm(name)
+    elif is_model_file(name):
         with suppress(ValueError):  # The transformer's reader says what is wrong with a file that is neither.
             hmm = load_hmm(name)
     if hmm is not None:

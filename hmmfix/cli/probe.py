@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from .lab_files import Encoding, Json, Seed, load_hmm, load_layered, plain, read_text, write_results
+from .lab_files import Encoding, Json, Seed, load_hmm, load_layered, plain, write_results
 from .output import print_json, progress_bar
 
 app = typer.Typer(no_args_is_help=True, help="Look inside a transformer's layers, or an HMM's.")
@@ -72,12 +72,13 @@ def waves(
     ] = None,
     layers: Layers = None,
     seed: Seed = 0,
-    encoding: Encoding = "utf-8-sig",
+    encoding: Encoding = "utf-8",
     output: Folder = _FOLDER,
     as_json: Json = False,
 ) -> None:
     """Study hidden states as waves: waveforms, signature channels, coherence and autocorrelation."""
     from hmmfix import plots, probes
+    from hmmfix.io.source import read_string
 
     subject = load_layered(model, layers)
     if word is not None:
@@ -86,7 +87,7 @@ def waves(
         with progress_bar() as progress:
             tokens = probes.sample_tokens(subject, length, seed, progress)
     else:
-        tokens = subject.encode_one(read_text(data, encoding))[:length]
+        tokens = subject.encode_one(read_string(data, encoding))[:length]
     found = probes.study_waves(subject, tokens, word, seed)
     lone = probes.lone_waveforms(subject, found.signatures.tokens[0])
     signatures = zip(found.signatures.tokens, found.signatures.channels, strict=True)
@@ -119,16 +120,17 @@ def spelling(
         int | None, Option(min=1, help="Characters; by default the distance between errors.")
     ] = None,
     seed: Seed = 0,
-    encoding: Encoding = "utf-8-sig",
+    encoding: Encoding = "utf-8",
     output: Folder = _FOLDER,
     as_json: Json = False,
 ) -> None:
     """Count correct and misspelled words in windows, against a Poisson law and controls."""
     from hmmfix import gpt, plots, probes
+    from hmmfix.io.source import read_string
 
     paths = [text, *(control or [])]
-    texts = {str(path): read_text(path, encoding) for path in paths}
-    known, texts["held-out real text"] = gpt.split_text(read_text(reference, encoding))
+    texts = {str(path): read_string(path, encoding) for path in paths}
+    known, texts["held-out real text"] = gpt.split_text(read_string(reference, encoding))
     results = probes.compare_spelling(texts, probes.vocabulary_of(known), window, seed)
     numbers = {name: {**found._asdict(), "ratio": found.ratio} for name, found in results.items()}
     write_results(

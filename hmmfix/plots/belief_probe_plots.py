@@ -86,6 +86,5 @@ def plot_signals(readings: Readings) -> Figure:
         extent = (first - 0.5, first + len(signals) - 0.5, signals.shape[1] - 0.5, -0.5)
         signed_image(axis, signals.T, extent=extent)
         axis.set(ylabel=rows, title=title)
-        axis.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes[1].set_xlabel("s, the tokens seen")
     return figure

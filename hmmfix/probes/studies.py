@@ -17,7 +17,7 @@ from hmmfix.model import HMM
 from .logit_lens import Lens, lens
 from .regression import BeliefProbe, probe_beliefs
 from .signals import Readings, attention_signals
-from .subjects import Layered, emission_matrix, exact_loss, sample_symbols, tokenizer_of
+from .subjects import Layered, emission_matrix, exact_beliefs, exact_loss, sample_symbols, tokenizer_of
 from .wave_summary import Waves, waves
 from .waveforms import find_word
 
@@ -127,7 +127,7 @@ def study_attention(
     if text is None:
         text = sample_symbols(hmm, seed, 1, window_of(model))[0]
     tokens, emission = model.encode_one(text), emission_matrix(hmm)
-    beliefs = np.asarray(hf.filter(hmm, tokens).predicted)
+    beliefs = exact_beliefs(hmm, tokens)
     symbol = int(np.argmax(beliefs[-1] @ emission) if symbol is None else model.encode([symbol])[0])
     sublayer = model.attention_sublayer(tokens, layer)
     unembedding = model.unembed(np.eye(model.architecture.width, dtype=np.float32), final_norm=False)

@@ -35,9 +35,19 @@ def hmm_data(hmm: HMM) -> gpt.Data:
     return gpt.sampled_data(lambda *request: sample_symbols(hmm, *request), vocabulary, tokenizer_of(hmm))
 
 
+def exact_beliefs(hmm: HMM, symbols: np.ndarray) -> np.ndarray:
+    """Return the fixed point of N, refusing symbols that the HMM could not have made."""
+    if symbols.size == 0:
+        raise ValueError("there are no tokens to read")
+    beliefs = np.asarray(hf.filter(hmm, symbols).predicted)
+    if len(impossible := np.argwhere(beliefs.sum(-1) == 0)):
+        raise ValueError(f"the symbol at {impossible[0].tolist()} has probability 0 under the HMM")
+    return beliefs
+
+
 def exact_loss(hmm: HMM, windows: np.ndarray) -> float:
     """Return the exact filter's counterpart of `gpt.mean_loss`: on average, no model does better."""
-    predicted = np.asarray(hf.predict(hmm, windows))[:, :-1]
+    predicted = exact_beliefs(hmm, windows[:, :-1]) @ emission_matrix(hmm)
     return float(-np.log(np.take_along_axis(predicted, windows[:, 1:, None], -1), dtype=np.float64).mean())
 
 
@@ -66,8 +76,11 @@ class FixedPointLayers:
     def hidden_states(self, text: str | ArrayLike) -> np.ndarray:
         """Return the guess and then the beliefs after each layer, `[..., T, layers + 1, d]`."""
         symbols = self.encode_one(text) if isinstance(text, str) else np.asarray(text)
-        after = [hf.dual.iterate(self.hmm, symbols, count).beliefs for count in range(1, self.layers + 1)]
-        return np.stack([np.full(after[0].shape, 1 / self.hmm.num_states, np.float32), *after], axis=-2)
+        layers = [np.full_like(exact_beliefs(self.hmm, symbols), 1 / self.hmm.num_states)]
+        for _ in range(self.layers):  # `dual.iterate` takes these steps too, but keeps only the last.
+            clipped = np.maximum(np.asarray(hf.dual.apply_map(self.hmm, symbols, layers[-1])), 0)
+            layers.append(clipped / clipped.sum(-1, keepdims=True))
+        return np.stack(layers, axis=-2)
 
     def unembed(self, hidden: ArrayLike) -> np.ndarray:
         """Return the next symbol's log-probabilities under beliefs `[..., d]`."""

@@ -68,10 +68,15 @@ def test_training_never_sees_the_held_out_end():
     assert data.validation(4).tolist() == [[1] * 4] * 3
 
 
-def test_bad_data_and_divergence_are_named():
+def test_bad_data_and_divergence_are_named(tmp_path):
     with pytest.raises(ValueError, match="too short"):
         gpt.train(gpt.text_data("abc" * 10), RECIPE, 1)
     with pytest.raises(ValueError, match="outside 0 to 1"):
         gpt.train(gpt.sampled_data(lambda seed, *size: np.full(size, 2), 2), RECIPE, 1)
-    with pytest.raises(ValueError, match="diverged"):
-        gpt.train(gpt.text_data(TEXT), replace(RECIPE, learning_rate=1e30), 5)
+    data, path = gpt.text_data(TEXT), tmp_path / "run"
+    run = gpt.train(data, RECIPE, 1)
+    run.model.weights["output.weight"] *= np.inf
+    gpt.save(path, run)
+    with pytest.raises(ValueError, match="diverged at step 2"):
+        gpt.train(data, RECIPE, 5, checkpoint=path, resume=True)
+    assert gpt.load_training(path).step == 1

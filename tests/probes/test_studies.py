@@ -32,6 +32,7 @@ def test_layer_k_of_n_is_exact_on_the_first_k_steps():
     hidden = layers.hidden_states("ABB")
     for k in (1, 2, 3):
         np.testing.assert_allclose(hidden[:k, k], exact[:k], atol=2e-5)
+    np.testing.assert_allclose(hidden[:, 2], hf.dual.iterate(MESS3, TOKENS, 2).beliefs, atol=2e-5)
     (lens,) = probes.study_lens(layers, "ABB").values()
     assert lens.kl_by_layer[0] == pytest.approx(entropy(exact @ C, [[1 / 3] * 3], axis=1).mean(), abs=1e-5)
 
@@ -46,6 +47,11 @@ def test_both_accounts_are_of_the_same_prediction():
     sublayer = model.attention_sublayer(TOKENS, 0)
     expected = sublayer.output[-1] @ np.asarray(model.weights["output.weight"])[readings.symbol]
     assert np.sum(sublayer.input * readings.attention_signals) == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_impossible_text_is_refused():
+    with pytest.raises(ValueError, match=r"at \[2\] has probability 0"):
+        probes.study_lens(probes.FixedPointLayers(hf.processes.golden_mean()), "100")
 
 
 def test_a_model_of_other_symbols_is_refused():
