@@ -5,7 +5,6 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from hmmfix import engine, memory
 from hmmfix.dual import inputs
@@ -78,20 +77,19 @@ def iterate(
     >>> [bool(iterate(model, [0, 1, 1, 0], layers).converged) for layers in (1, 4)]
     [False, True]
     """
-    if isinstance(layers, bool) or not isinstance(layers, int | np.integer) or layers < 0:
-        raise ValueError(f"layers must be a whole number from 0 up (static under jit), not {layers!r}")
+    layers = inputs.read_count("layers", layers)
     if start not in ("uniform", "token"):
         raise ValueError(f'start must be "uniform" or "token", not {start!r}')
     if not tolerance >= 0:
         raise ValueError(f"tolerance must be 0 or more, not {tolerance}")
     batch = inputs.read_symbols("iterate", model, obs, lengths)
     width = model.num_states + kl * model.require_symbols("iterate").num_symbols
-    working = 4 * int(layers) * min(batch.size, 2048) * width * model.dtype.itemsize
+    working = 4 * layers * min(batch.size, 2048) * width * model.dtype.itemsize
     memory.require(working, f"a step of {layers:,} layers", "T layers are already exact, as is hf.filter")
 
     # A small change from one layer to the next bounds nothing, so the error is taken from the filter.
     exact = engine.run(verbs.Filter(), jax.lax.stop_gradient(model) if is_traced(model) else model, batch)
-    verb = _Layers(int(layers), start == "token", bool(kl))
+    verb = _Layers(layers, start == "token", bool(kl))
     answer = engine.run(verb, model, batch, by_step=[result.by_step for result in exact.results])
     by_layer, error = answer.by_row
     converged = (error <= tolerance) & (exact.log_likelihood > -jnp.inf)
