@@ -60,7 +60,7 @@ def _gains(mu: np.ndarray, A: np.ndarray, C: np.ndarray, observed: np.ndarray) -
 
 
 def wiener(model: HMM, steps: int) -> LinearPredictor:
-    """Return the best linear predictor of the symbol that follows `steps` others, from the model's moments."""
+    """Return the best linear predictor of the symbol that follows `steps` others, from the moments."""
     mu, A, C = _read_model("wiener", model)
     steps, (d, symbols) = inputs.read_count("steps", steps), C.shape
     memory.require(8 * steps * symbols * (symbols + d), "the array of weights", "ask for fewer steps")

@@ -1,7 +1,7 @@
 """The dual control problem on the tree of all V^T paths, in NumPy float64, for small cases.
 
-A process is a list with an array for each time t, whose first t axes are the symbols seen so far: `U[2][0, 1]`
-is the control after the symbols 0, 1. So every process is adapted. The letters are the paper's.
+A process is a list with an array for each time t, whose first t axes are the symbols seen so far:
+`U[2][0, 1]` is the control after the symbols 0, 1. So every process is adapted. The letters are the paper's.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ class Representation(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """`y[t][..., d]` and the estimates S_t for t = 0..T; `v[t][..., d, m]` and `controls[t][..., m]` for t < T."""
+    """`y[t][..., d]` and the estimates S_t up to T; `v[t][..., d, m]` and `controls[t][..., m]` before T."""
 
     y: Process
     v: Process
@@ -83,7 +83,7 @@ def represent(predictor: Any) -> Representation:
 
 
 def estimates(constant: float, controls: Sequence[np.ndarray]) -> Process:
-    """Return S_0..S_T, where `S_t = constant - sum_{s<t} controls[s] . e(z_{s+1})`. It inverts `represent`."""
+    """Return S_0..S_T, where `S_t = constant - sum_{s<t} controls[s] . e(z_{s+1})`, undoing `represent`."""
     levels = [np.asarray(constant, np.float64)]
     for control in controls:
         levels.append(levels[-1][..., None] - _dot_e(np.asarray(control)))
