@@ -42,3 +42,9 @@ from .io.readers import read_numbers as read_numbers
 from .io.readers import read_table as read_table
 from .io.readers import read_text as read_text
 from .io.reading import Reading as Reading
+from .learn.choice import choose_states as choose_states
+from .learn.fitting import fit as fit
+from .learn.layered import layered_loss as layered_loss
+from .learn.result import Fit as Fit
+from .learn.settings import Prior as Prior
+from .learn.step import em_step as em_step

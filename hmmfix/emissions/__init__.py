@@ -1,6 +1,6 @@
 """Emission families: what each state says about an observation."""
 
-from hmmfix.emissions.base import Emission
+from hmmfix.emissions.base import Emission, Limits
 from hmmfix.emissions.bernoulli import Bernoulli
 from hmmfix.emissions.categorical import Categorical
 from hmmfix.emissions.gaussian import Gaussian
@@ -15,6 +15,7 @@ __all__ = [
     "Emission",
     "Gaussian",
     "GaussianMixture",
+    "Limits",
     "LogLikelihoods",
     "Poisson",
     "Product",

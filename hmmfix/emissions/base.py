@@ -1,17 +1,31 @@
 """The protocol that every emission family follows."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from hmmfix import parameters
 from hmmfix.alphabet import MISSING
+from hmmfix.kernels.algebra import einsum
 from hmmfix.pytree import Frozen
 
 Scorer = Callable[[Array], Float[Array, "n d"]]
+
+
+class Limits(NamedTuple):
+    """What keeps an M-step from degenerate answers. The defaults give pure maximum likelihood."""
+
+    pseudo_count: Any = 0.0  # Added to the count of each outcome that is not a structural zero,
+    smoothing: Any = 0.0  # as is an equal share of this.
+    variance_floor: Any = 0.0
+    frozen: frozenset[str] = frozenset()
+
+    def pseudo_counts(self, outcomes: int) -> Any:
+        return self.pseudo_count + self.smoothing / outcomes
 
 
 class Emission(Frozen):
@@ -45,6 +59,24 @@ class Emission(Frozen):
     def from_unconstrained(self, params: Any) -> Self:
         """Invert `to_unconstrained`. Only the static attributes of `self` may be read."""
         return jax.tree.unflatten(jax.tree.structure(self), params)
+
+    # EM needs the next two. A family without them is fitted by gradient.
+
+    def statistics(self, x: Array, weights: Float[Array, "n d"]) -> Any:
+        """Return a pytree of sums over `x`, as `scorer` takes it, each with the states on its first axis."""
+        raise ValueError(f"EM needs {type(self).__name__} to define `statistics` and `maximise`")
+
+    def maximise(self, statistics: Any, limits: Limits) -> Self:
+        """Return the emission that fits the statistics best. A state with no weight stays as it is."""
+        raise ValueError(f"EM needs {type(self).__name__} to define `statistics` and `maximise`")
+
+    @property
+    def has_m_step(self) -> bool:
+        return type(self).maximise is not Emission.maximise
+
+    def log_prior(self, limits: Limits) -> Any:
+        """Return what `maximise` maximises beside the expected log-likelihood."""
+        return 0.0
 
     # The rest has defaults, which the built-in families refine for speed or for partly missing vectors.
 
@@ -104,6 +136,34 @@ class Emission(Frozen):
 
     def _partly_missing(self, x: Array) -> Array:
         return self._any_entry(jnp.isnan(x)) & self._any_entry(~jnp.isnan(x))
+
+
+def normalised_counts(counts: Array, extra: Any, stored: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The M-step of stored distributions. Zeros stay zeros, and a row with no counts stays as it is."""
+    previous = parameters.with_tail(*stored)
+    is_used = counts.sum(-1, keepdims=True) > 0
+    counts = jnp.where(previous > 0, counts + extra, 0)
+    probabilities = jnp.where(is_used, ratio(counts, counts.sum(-1, keepdims=True), 0), previous)
+    is_tiny = (probabilities > 0) & (probabilities < parameters.TAIL_BELOW)
+    return probabilities, jnp.log(jnp.where(is_tiny, probabilities, 1))
+
+
+def log_dirichlet(extra: Any, logs: Array) -> Array:
+    """Return the log-prior that adding `extra` to counts stands for, up to a constant."""
+    return jnp.sum(extra * jnp.where(jnp.isfinite(logs), logs, 0))
+
+
+def ratio(total: Array, weight: Array, otherwise: Any) -> Array:
+    """Return a weighted mean, or `otherwise` where there is no weight."""
+    return jnp.where(weight > 0, total / jnp.where(weight > 0, weight, 1), otherwise)
+
+
+def column_sums(weights: Float[Array, "n d"], *columns: Array) -> tuple[Float[Array, "d D"], ...]:
+    """Return the weighted sums of each array of columns, in the widest floats, with NaN counted as 0."""
+    wide = parameters.widest_float()
+    joined = jnp.concatenate([part.reshape(len(part), -1).astype(wide) for part in columns], 1)
+    sums = einsum("nd,nc->dc", weights.astype(wide), jnp.where(jnp.isnan(joined), 0, joined))
+    return tuple(jnp.split(sums, len(columns), 1))
 
 
 def not_whole_below(x: Array, stop: float) -> Array:

@@ -8,7 +8,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
-from hmmfix.emissions.base import Counted, Scorer, not_whole_below
+from hmmfix.emissions.base import (
+    Counted,
+    Limits,
+    Scorer,
+    column_sums,
+    log_dirichlet,
+    normalised_counts,
+    not_whole_below,
+)
 from hmmfix.pytree import is_traced
 
 
@@ -56,6 +64,16 @@ class Bernoulli(Counted):
 
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         return jax.random.bernoulli(key, self.probs[states]).astype(jnp.int32)
+
+    def statistics(self, x: Array, weights: Float[Array, "n d"]) -> Float[Array, "d *D 2"]:
+        return jnp.stack(column_sums(weights, x == 0, x == 1), -1).reshape(self._outcomes.shape)
+
+    def maximise(self, statistics: Float[Array, "d *D 2"], limits: Limits) -> Self:
+        outcomes, tail = normalised_counts(statistics, limits.pseudo_counts(2), self.stored)
+        return self.evolve(_outcomes=outcomes, _tail=tail)
+
+    def log_prior(self, limits: Limits) -> Array:
+        return log_dirichlet(limits.pseudo_counts(2), parameters.log_with_tail(*self.stored))
 
     def to_unconstrained(self) -> Array:
         return parameters.to_logits(*self.stored)

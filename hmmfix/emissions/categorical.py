@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
 from hmmfix.alphabet import MISSING, Alphabet
-from hmmfix.emissions.base import Emission, Scorer, not_whole_below
+from hmmfix.emissions.base import Emission, Limits, Scorer, log_dirichlet, normalised_counts, not_whole_below
 from hmmfix.kernels.algebra import lookup
 from hmmfix.kernels.paths import cumulative, draw
 
@@ -58,6 +58,13 @@ class Categorical(Emission):
         """Return how often each state is expected to have emitted each symbol."""
         wide = weights.astype(parameters.widest_float())
         return jax.ops.segment_sum(wide, x + 1, self.num_symbols + 1, mode="promise_in_bounds")[1:].T
+
+    def maximise(self, statistics: Float[Array, "d V"], limits: Limits) -> Self:
+        probs, tail = normalised_counts(statistics, limits.pseudo_counts(self.num_symbols), self.stored)
+        return self.evolve(probs=probs, _tail=tail)
+
+    def log_prior(self, limits: Limits) -> Array:
+        return log_dirichlet(limits.pseudo_counts(self.num_symbols), self.log_probs)
 
     def gradient(self, x: Array, weights: Float[Array, "n d"]) -> tuple[Self, None]:
         counts = self.statistics(x, weights)

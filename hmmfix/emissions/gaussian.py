@@ -11,7 +11,8 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
-from hmmfix.emissions.base import Emission, Scorer
+from hmmfix.emissions import moments
+from hmmfix.emissions.base import Emission, Limits, Scorer
 from hmmfix.kernels.algebra import einsum
 from hmmfix.pytree import is_traced
 
@@ -137,6 +138,21 @@ class Gaussian(Emission):
         else:
             noise = noise * jnp.sqrt(self.covariances_by_state)[states]
         return self._means[states].astype(parameters.widest_float()) + (self._means_rest[states] + noise)
+
+    def statistics(self, x: Array, weights: Float[Array, "n d"]) -> moments.Moments:
+        """Return moments about zero, so that they add up across models. Fitting centres the data first."""
+        if not self.is_full:
+            return moments.of_columns(x, weights)
+        return moments.of_vectors(x, weights, self._means + self._means_rest, self.covariances_by_state)
+
+    def maximise(self, statistics: moments.Moments, limits: Limits) -> Self:
+        previous = (self._means + self._means_rest).reshape(self.num_states, -1)
+        means = previous if "means" in limits.frozen else statistics.means(previous)
+        covariances = self.covariances
+        if "covariances" not in limits.frozen:
+            covariances = statistics.covariances(means, covariances, self.tied, limits.variance_floor)
+        means = means.reshape(self._means.shape)
+        return self.evolve(_means=means, _means_rest=jnp.zeros_like(means), covariances=covariances)
 
     def to_unconstrained(self) -> dict[str, Array]:
         params = {"means": self._means, "mean_shifts": self._means_rest}

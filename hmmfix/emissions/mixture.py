@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
-from hmmfix.emissions.base import Emission, Scorer
+from hmmfix.emissions.base import Emission, Limits, Scorer
 from hmmfix.emissions.categorical import Categorical
 from hmmfix.emissions.gaussian import Gaussian
 
@@ -66,6 +66,24 @@ class GaussianMixture(Emission):
         choice_key, noise_key = jax.random.split(key)
         chosen = states * self.choice.num_symbols + self.choice.sample(choice_key, states)
         return self.components.sample(noise_key, chosen)
+
+    def statistics(self, x: Array, weights: Float[Array, "n d"]) -> tuple[Array, Any]:
+        shares = jax.nn.softmax(self.joint_scorer()(x)) * (weights * self.observed(x)[:, None])[..., None]
+        moments = self.components.statistics(x, shares.reshape(len(x), -1))
+        return shares.sum(0), jax.tree.map(
+            lambda sums: sums.reshape(*shares.shape[1:], *sums.shape[1:]), moments
+        )
+
+    def maximise(self, statistics: tuple[Array, Any], limits: Limits) -> Self:
+        counts, moments = statistics
+        moments = jax.tree.map(lambda sums: jax.lax.collapse(sums, 0, 2), moments)
+        return self.evolve(
+            choice=self.choice.maximise(counts, Limits(smoothing=limits.smoothing)),
+            components=self.components.maximise(moments, limits),
+        )
+
+    def log_prior(self, limits: Limits) -> Array:
+        return self.choice.log_prior(Limits(smoothing=limits.smoothing))
 
     def to_unconstrained(self) -> dict[str, Any]:
         return {"weights": self.choice.to_unconstrained(), "components": self.components.to_unconstrained()}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
-from hmmfix.emissions.base import Counted, Scorer, not_whole_below
+from hmmfix.emissions.base import Counted, Limits, Scorer, column_sums, not_whole_below, ratio
 
 
 class Poisson(Counted):
@@ -46,6 +46,15 @@ class Poisson(Counted):
 
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         return jax.random.poisson(key, self.rates[states])
+
+    def statistics(self, x: Array, weights: Float[Array, "n d"]) -> tuple[Array, ...]:
+        return column_sums(weights, ~jnp.isnan(x), x)
+
+    def maximise(self, statistics: tuple[Array, ...], limits: Limits) -> Self:
+        weight, total = (sums.reshape(self.rates.shape) for sums in statistics)
+        # A state that has seen only zeros must not make a later count impossible.
+        least = jnp.where(self.rates > 0, limits.smoothing / jnp.maximum(weight, 1) / 1e3, 0)
+        return self.evolve(rates=jnp.maximum(ratio(total, weight, self.rates), least))
 
     def to_unconstrained(self) -> Array:
         return jnp.maximum(parameters.safe_log(self.rates), parameters.ZERO_LOGIT)

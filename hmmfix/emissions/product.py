@@ -8,9 +8,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from hmmfix.emissions.base import Emission, Scorer
+from hmmfix.emissions.base import Emission, Limits, Scorer
 
 
 class Product(Emission):
@@ -69,6 +69,23 @@ class Product(Emission):
         keys = jax.random.split(key, len(self.parts))
         drawn = [part.sample(key, states) for part, key in zip(self.parts, keys, strict=True)]
         return jnp.concatenate([x.reshape(*states.shape, -1).astype(float) for x in drawn], -1)
+
+    def statistics(self, x: Array, weights: Float[Array, "n d"]) -> list[Any]:
+        return [part.statistics(column, weights) for part, column in self.blanked_columns(x)]
+
+    def maximise(self, statistics: list[Any], limits: Limits) -> Self:
+        return self.evolve(
+            parts=tuple(
+                part.maximise(sums, limits) for part, sums in zip(self.parts, statistics, strict=True)
+            )
+        )
+
+    @property
+    def has_m_step(self) -> bool:
+        return all(part.has_m_step for part in self.parts)
+
+    def log_prior(self, limits: Limits) -> Any:
+        return sum(part.log_prior(limits) for part in self.parts)
 
     def to_unconstrained(self) -> list[Any]:
         return [part.to_unconstrained() for part in self.parts]
