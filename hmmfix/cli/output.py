@@ -1,25 +1,70 @@
 """What every command prints: results on stdout, notes and progress on stderr."""
 
 import json
+import math
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+from hmmfix.io.safe_text import printable
 
 
 def note(message: str) -> None:
     """Tell the user something that is not a result."""
-    print(message, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
 
 
-def print_json(result: dict[str, Any]) -> None:
-    """Print one JSON object; arrays become lists."""
-    print(json.dumps(result, default=lambda array: array.tolist()))
+def plain(value: Any) -> Any:
+    """Return results as what JSON can hold: named tuples become objects, and NaN and infinity null."""
+    value = value._asdict() if hasattr(value, "_asdict") else value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(result: Any) -> None:
+    """Print one JSON object."""
+    print(json.dumps(plain(result), allow_nan=False))
+
+
+def print_rows(rows: Iterable[Sequence[str]], align: str = "<") -> None:
+    """Print aligned columns. `align` has < or > for each, and its last holds for the rest."""
+    table = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    sides = align.ljust(len(widths), align[-1])
+    for row in table:
+        cells = zip(row, sides, widths, strict=False)
+        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _occasional_lines() -> Callable[[str, int, int], None]:
+    """A log has no use for a bar, but should show that a long run is alive."""
+    last = time.monotonic()
+
+    def report(description: str, done: int, total: int) -> None:
+        nonlocal last
+        if time.monotonic() > last + 10:
+            last = time.monotonic()
+            note(f"{description}: {done:,} of {total:,}")
+
+    return report
 
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     """Yield `report(description, done, total)`, the progress callback that long library calls take."""
+    if not sys.stderr.isatty():
+        yield _occasional_lines()
+        return
     from rich.console import Console
     from rich.progress import Progress
 

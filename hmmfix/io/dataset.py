@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -107,6 +107,10 @@ class Dataset:
         return int(self.bounds[-1])
 
     @property
+    def num_observations(self) -> int:
+        return count_observed(self.columns)
+
+    @property
     def alphabet(self) -> Alphabet | None:
         """The labels of a single column."""
         return self.columns[0].alphabet if len(self.columns) == 1 else None
@@ -150,6 +154,12 @@ class Dataset:
             ends = np.flatnonzero(self.columns[0].values[:step] == self.alphabet.encode(["\n"])[0])
             return f"{self.source}, line {len(ends) + 1}, position {step - (ends[-1] if len(ends) else -1):,}"
         return f"{self.source}, {position}"
+
+
+def count_observed(columns: Sequence[Column]) -> int:
+    """Return how many steps are not missing in every column."""
+    is_missing = reduce(np.logical_and, (column.missing() for column in columns))
+    return len(is_missing) - int(np.count_nonzero(is_missing))
 
 
 def stack(columns: Sequence[np.ndarray]) -> np.ndarray:

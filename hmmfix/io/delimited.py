@@ -39,8 +39,8 @@ class _Row(NamedTuple):
 
 
 def folded(name: str) -> str:
-    """Return what is left of a column's name without its case, spaces, underscores and hyphens."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
+    """Return what is left of a column's name without its case, and what may stand between its words."""
+    return re.sub(r"[\s_,-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def _rows(text: str, separator: str) -> Iterator[_Row]:
@@ -54,7 +54,7 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
 
 
 def _find_header(head: str, wanted: Sequence[str]) -> tuple[str, _Row] | None:
-    """Return the separator, and the first row that names the wanted columns or else fills the table's width."""
+    """Return the separator, and the first row that names the wanted columns or else fills the width."""
     names, choices = {folded(name) for name in wanted}, []
     for separator in _SEPARATORS + _NO_SEPARATOR:
         rows = [row for row in islice(_rows(head, separator), 200) if not row.is_blank]
@@ -124,7 +124,7 @@ def read(source: Source, wanted: Sequence[str]) -> Cells:
     except pa.ArrowInvalid as error:
         if ragged := next((row for row in data_rows() if len(row.cells or [""]) != len(names)), None):
             raise ValueError(
-                f"{line(ragged)}: the row has {len(ragged.cells)} cells, but the table has {len(names)} columns"
+                f"{line(ragged)}: the row has {len(ragged.cells)} cells, but the header has {len(names)}"
             ) from error
         raise ValueError(
             f"{source.name} cannot be read as a table; is a quote left open? ({error})"

@@ -1,5 +1,6 @@
 """FASTA files of nucleotides or proteins, held at one byte a letter."""
 
+import re
 import string
 from dataclasses import replace
 
@@ -45,7 +46,7 @@ def read(source: Source, reading: Reading) -> Dataset:
 
 def _records(source: Source) -> tuple[list[str], list[int], bytearray]:
     # The parser would pass over anything that stands before the first record.
-    if source.head.strip() and not source.head.lstrip("\n").startswith(">"):
+    if source.head.strip() and not re.match(r"(\s*\n)?>", source.head):
         raise ValueError(f"{source.name} is not FASTA: it must begin with '>' and a record's name")
     names: list[str] = []
     lengths, letters = [], bytearray()

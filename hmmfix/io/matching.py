@@ -8,9 +8,10 @@ import numpy as np
 
 from hmmfix.alphabet import MISSING, Alphabet, UnknownSymbolError
 from hmmfix.emissions import Bernoulli, Categorical, Emission, Poisson, Product
-from hmmfix.io.dataset import Column, Dataset, recode, stack
+from hmmfix.io.dataset import Column, Dataset, count_observed, recode, stack
 from hmmfix.io.readers import read_data
 from hmmfix.io.reading import Kind, Reading
+from hmmfix.io.source import Source
 from hmmfix.model import HMM
 from hmmfix.storage import PathLike
 
@@ -38,7 +39,7 @@ def implied_reading(model: HMM) -> Reading:
     return Reading(words=words, vectors=math.prod(model.emission.event_shape) > 1, columns=names)
 
 
-def read_for(model: HMM, path: PathLike, reading: Reading, remembered: Reading) -> Dataset:
+def read_for(model: HMM, path: PathLike | Source, reading: Reading, remembered: Reading) -> Dataset:
     """Read a file with labels in the columns where the model has an alphabet, and numbers in the others."""
     kinds: list[Kind] = [
         "labels" if getattr(family, "alphabet", None) else "numbers"
@@ -54,7 +55,7 @@ def match(data: Dataset, model: HMM, unknown_is_missing: bool = False) -> Matche
         raise ValueError(
             f"the model takes {len(families)} columns, but {data.source} gave {len(data.columns)}"
         )
-    columns, is_missing = [], np.ones(data.num_steps, bool)
+    columns = []
     for column, family in zip(data.columns, families, strict=True):
         alphabet = getattr(family, "alphabet", None)
         if (alphabet is None) != (column.alphabet is None):
@@ -64,10 +65,9 @@ def match(data: Dataset, model: HMM, unknown_is_missing: bool = False) -> Matche
             column = _in_alphabet(data, column, alphabet, unknown_is_missing)
         elif isinstance(family, Categorical | Poisson | Bernoulli):
             column = _whole_numbers(data, column, family)
-        is_missing &= column.missing()
-        columns.append(column.values)
-    values = stack(columns).reshape(data.num_steps, *model.emission.event_shape)
-    return Matched(values, data.num_steps - int(np.count_nonzero(is_missing)))
+        columns.append(column)
+    values = stack([column.values for column in columns]).reshape(data.num_steps, *model.emission.event_shape)
+    return Matched(values, count_observed(columns))
 
 
 def _in_alphabet(data: Dataset, column: Column, alphabet: Alphabet, unknown_is_missing: bool) -> Column:
@@ -84,7 +84,7 @@ def _in_alphabet(data: Dataset, column: Column, alphabet: Alphabet, unknown_is_m
         label = labels[column.values[step := int(steps.argmax())]]
         hint = "--lines to read each line as a sequence" if label == "\n" else "--unknown-as-missing to go on"
         raise UnknownSymbolError(
-            f"{data.place(step)}: {label[:40]!r} is not among the model's {len(alphabet)} symbols; pass {hint}"
+            f"{data.place(step)}: {label[:40]!r} is none of the model's {len(alphabet)} symbols; pass {hint}"
         )
     known = [None if unknown else label for label, unknown in zip(labels, is_unknown, strict=True)]
     return Column(column.name, recode(column.values, alphabet.encode(known)), alphabet)

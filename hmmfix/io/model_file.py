@@ -27,9 +27,10 @@ def save(path: PathLike, model: HMM, *, reading: Reading | None = None) -> None:
         raise TypeError(
             f"save takes a path and then an hmmfix.HMM, such as fit.model, not {type(model).__name__}"
         )
-    layout = model_layout.describe(model)
-    _build(layout | {"dtype": model.dtype.name})  # A file that would not load must not replace one that does.
-    layout |= {"dtype": model.dtype.name, "reading": reading.given() if reading else {}}
+    layout = model_layout.describe(model) | {"dtype": model.dtype.name}
+    with jax.enable_x64(True):
+        _build(layout)  # A file that would not load must not replace one that does.
+    layout["reading"] = reading.given() if reading else {}
     if Path(path).suffix.lower() == ".json":
         text = json.dumps({"version": VERSION, **layout}, indent=1, default=np.ndarray.tolist)
         with storage.atomic(path) as scratch:

@@ -59,7 +59,7 @@ def describe(model: HMM) -> Layout:
 
 
 def _table(name: str, probabilities: Any, tail: Any) -> Layout:
-    """Give probabilities; if some are too small even for float64, also their logarithms, and 0 for the rest."""
+    """Give probabilities, and the logarithms of any that are too small even for float64."""
     values, tail = parameters.on_host(probabilities, tail), np.asarray(tail, np.float64)
     is_lost = (values < _SMALLEST) & (tail < 0)
     return {name: values} | ({f"log_{name}": np.where(is_lost, tail, 0)} if is_lost.any() else {})

@@ -1,4 +1,4 @@
-"""The public readers. Each takes a path, or "-" for standard input, gzipped or not, and returns a `Dataset`."""
+"""The public readers. Each takes a path, or "-" for standard input, gzipped or not."""
 
 import re
 from collections.abc import Sequence
@@ -22,19 +22,21 @@ _UNREAD = {
     **dict.fromkeys((".zip", ".bz2", ".xz", ".zst", ".npz"), "unpack it"),
     ".safetensors": "it is a model, and a data file belongs here",
 }
+# A quoted email also opens with ">", but goes on in words.
+_FASTA = re.compile(r"\s*(>.*\n\s*)+([A-Za-z*.-]+|[A-Z *-]+|[acgtun ]+)[ \t]*(\n|$)")
 # Long runs of digits, and those that start with 0, are strings of symbols such as rolls of a die.
 _NUMBER = re.compile(r"[-+\u2212]?(0|[1-9]\d{0,14})?(\.\d+)?(?<=\d)\.?(e[-+]?\d+)?|nan?", re.IGNORECASE)
 
 
 def read_data(
-    path: PathLike,
+    path: PathLike | Source,
     reading: Reading = Reading(),  # noqa: B008
     *,
     remembered: Reading = Reading(),  # noqa: B008
     kinds: Sequence[Kind] = ("auto",),
 ) -> Dataset:
     """Read a file of any format, with `remembered` settings where `reading` and the file leave them open."""
-    source = Source(path, reading.over(remembered).encoding)
+    source = path if isinstance(path, Source) else Source(path, reading.over(remembered).encoding)
     found = reading.format or _format(source, reading, remembered)
     if found != "table" and (reading.columns or reading.group or reading.order_by):
         raise ValueError(
@@ -71,7 +73,7 @@ def _format(source: Source, given: Reading, remembered: Reading) -> Format:
         return "table"
     if given.words or remembered.format == "text":
         return "text"
-    if re.match(r"\s*>.*\n+[A-Za-z*.-]+[ \t]*(\n|$)", source.head):
+    if _FASTA.match(source.head):
         return "fasta"
     body = re.sub(r"(?m)^#.*", "", source.head)
     are_numbers = [bool(_NUMBER.fullmatch(token)) for token in re.findall(r"[^\s,;\[\]]+", body)[:1000]]

@@ -17,28 +17,35 @@ STDIN = "-"
 HEAD_SIZE = 1 << 16
 
 
+def suffix_of(path: PathLike) -> str:
+    """Return the ending that tells a file's format, in lower case and without .gz."""
+    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
+
+
 class Source:
     """Bytes that can be read more than once, so a reader may look at the start before it parses."""
 
-    def __init__(self, path: PathLike, encoding: str | None = None) -> None:
+    def __init__(self, path: PathLike, encoding: str | None = None, content: bytes | None = None) -> None:
         self.path, self.encoding = Path(path), encoding or "utf-8"
         self.name = "standard input" if path == STDIN else os.fspath(path)
         self.stem = "stdin" if path == STDIN else Path(self.path.name.removesuffix(".gz")).stem
-        self.suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
-        self._piped = None
+        self.suffix = suffix_of(path)
+        self._content = content
+        if content is not None:
+            return
         if path == STDIN:
-            self._piped = sys.stdin.buffer.read()
+            self._content = sys.stdin.buffer.read()
         elif not self.path.exists():
             raise FileNotFoundError(f"no such file: {path}")
         elif self.path.is_dir():
             raise IsADirectoryError(f"{path} is a folder, not a file")
         elif not self.path.is_file():
-            self._piped = self.path.read_bytes()
+            self._content = self.path.read_bytes()
 
     @contextmanager
     def binary(self) -> Iterator[IO[bytes]]:
         """Open the uncompressed bytes."""
-        with self.path.open("rb") if self._piped is None else io.BytesIO(self._piped) as file:
+        with self.path.open("rb") if self._content is None else io.BytesIO(self._content) as file:
             is_gzip = file.read(2) == b"\x1f\x8b"
             file.seek(0)
             try:

@@ -52,6 +52,8 @@ def read(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
         columns.append(column._replace(values=column.values[rows]))
     notes = [_near_twins(column.name, column.alphabet.labels) for column in columns if column.alphabet]
     notes.append(_near_twins(reading.group or "", names))
+    if cells.separator and cells.table.num_columns == 1 and columns[0].missing().any():
+        notes.append("in a table of one column, a blank line is an empty cell, so it is a missing step")
     file_rows = FileRows(cells.table, rows, cells.place)
     lengths = np.bincount(groups)
     return Dataset(

@@ -13,3 +13,12 @@ from .wave_plots import plot_signatures as plot_signatures
 from .wave_plots import plot_waveforms as plot_waveforms
 from .wave_plots import plot_word as plot_word
 from .wave_plots import wave_figures as wave_figures
+from .model_plots import plot_emission as plot_emission
+from .model_plots import plot_history as plot_history
+from .model_plots import plot_model as plot_model
+from .model_plots import plot_transition as plot_transition
+from .sequence_plots import plot_posteriors as plot_posteriors
+from .sequence_plots import plot_states as plot_states
+from .dual_plots import plot_contribution_map as plot_contribution_map
+from .dual_plots import plot_explanation as plot_explanation
+from .dual_plots import plot_layers as plot_layers

@@ -1,0 +1,97 @@
+"""`hmmfix decode`: the hidden states behind a file."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+from hmmfix.io.reading import Reading
+
+from .files import check_outputs, impossible_step, pick_sequence, read_with_model
+from .options import Data, Json, Model, Plot, UnknownAsMissing, with_reading_flags
+from .output import note, print_json
+
+
+@with_reading_flags
+def decode(
+    model: Model,
+    data: Data,
+    reading: Reading,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A .csv, .tsv or .parquet table, or .bed segments.")
+    ] = None,
+    method: Annotated[
+        Literal["viterbi", "posterior"] | None,
+        Option(help="The likeliest path (the default), or each step's probabilities and likeliest state."),
+    ] = None,
+    causal: Annotated[
+        bool, Option("--causal/--smoothed", help="Posteriors that see only the steps so far, or all steps.")
+    ] = False,
+    segments: Annotated[bool, Option("--segments", help="A row for each run of one state.")] = False,
+    plot: Plot = None,
+    sequence: Annotated[str | None, Option(help="The sequence to plot; by default the longest.")] = None,
+    unknown_as_missing: UnknownAsMissing = False,
+    as_json: Json = False,
+) -> None:
+    """Write the hidden state behind each step, or the segments of each state."""
+    from hmmfix.engine import verbs
+    from hmmfix.io import results, writers
+    from hmmfix.io.source import suffix_of
+
+    from . import running
+
+    if causal and method == "viterbi":
+        raise ValueError("the likeliest path depends on later steps: --causal needs --method posterior")
+    as_bed = suffix_of(output or "") == ".bed"
+    writers.require_table_name(None if as_bed else output)
+    check_outputs([model, data], output, plot)
+    hmm, dataset, (values, num_observations) = read_with_model(model, data, reading, unknown_as_missing)
+    plotted = pick_sequence(dataset, sequence)
+
+    posteriors = None
+    if causal:
+        posteriors, totals = running.by_step(verbs.Filter(), hmm, dataset, values)
+    elif method == "posterior":
+        posteriors, totals = running.by_step(verbs.Smooth(), hmm, dataset, values, lambda both: both[0])
+    else:
+        path, totals = running.by_step(verbs.BestPath(), hmm, dataset, values)
+    if totals.min() == -math.inf:
+        raise ValueError(impossible_step(hmm, dataset, values, int(totals.argmin())))
+    columns: dict[str, Any] = {"state": path if posteriors is None else posteriors.argmax(1)}
+    if posteriors is not None:
+        columns |= {f"probability_{state}": posteriors[:, state] for state in range(hmm.num_states)}
+
+    if as_bed or segments:
+        parts = results.by_segment(dataset, columns["state"], as_bed)
+    else:
+        parts = results.by_step(dataset, columns)
+    if output is not None or not as_json:
+        writers.write_table(output, parts)
+    if plot is not None:
+        _plot(plot, dataset, plotted, hmm.num_states, columns["state"], posteriors)
+    if written := [str(path) for path in (output, plot) if path is not None]:
+        note(f"wrote {' and '.join(written)}")
+    if as_json:
+        total = {"log_prob" if posteriors is None else "log_likelihood": totals.sum()}
+        table = {} if output else {"table": writers.as_lists(parts)}
+        print_json({**total, "num_observations": num_observations, **table})
+
+
+def _plot(file: Path, data: Any, index: int, num_states: int, path: Any, posteriors: Any) -> None:
+    from hmmfix import plots
+    from hmmfix.io.dataset import stack
+
+    steps, title = slice(*data.bounds[index : index + 2]), data.names[index]
+    if data.reading.group:
+        title = f"{data.reading.group} {title}"
+    figure = plots.plot_states(
+        stack([column.values[steps] for column in data.columns]),
+        path[steps],
+        posteriors=None if posteriors is None else posteriors[steps],
+        num_states=num_states,
+        alphabet=[column.alphabet for column in data.columns],
+        names=[column.name for column in data.columns],
+        title=title,
+    )
+    plots.save_figure(figure, file)

@@ -1,0 +1,107 @@
+"""Guarding a command's outputs, and reading its inputs with a word on what was found."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .output import counted, note
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from hmmfix.io.dataset import Dataset
+    from hmmfix.io.matching import Matched
+    from hmmfix.io.reading import Reading
+    from hmmfix.model import HMM
+
+_PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+
+
+def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path | str | None]) -> None:
+    """Stop before an output would replace an input, under any of its names."""
+    held = []
+    for name in filter(None, inputs):
+        with suppress(OSError, ValueError):
+            held.append(os.fstat(sys.stdin.fileno()) if name == "-" else os.stat(name))
+    for output in outputs:
+        if output.is_file() and any(os.path.samestat(output.stat(), status) for status in held):
+            raise ValueError(f"{output} is an input of this command: choose another output")
+
+
+def check_outputs(
+    inputs: Iterable[Path | str | None], output: Path | None, plot: Path | None = None, *more: Path | None
+) -> None:
+    """Refuse, before any work, outputs that could not be written or would destroy something."""
+    from hmmfix.storage import require_writable
+
+    paths = [path for path in (output, plot, *more) if path is not None]
+    if Path("-") in paths:
+        raise ValueError("an output must be a file; without -o, results go to standard output")
+    if plot is not None and plot.suffix.lower() not in _PICTURES:
+        raise ValueError(f"--plot {plot}: the name must end in one of {', '.join(_PICTURES)}")
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise ValueError(f"each output needs a file of its own, not {' and '.join(map(str, paths))}")
+    refuse_overwriting(paths, inputs)
+    for path in paths:
+        require_writable(path)
+
+
+def tell_what_was_read(data: Dataset, num_observations: int | None = None) -> None:
+    if num_observations is None:
+        num_observations = data.num_observations
+    columns = [
+        f"{column.name} ({counted(len(column.alphabet), 'symbol') if column.alphabet else 'numbers'})"
+        for column in data.columns
+    ]
+    kind = f"{data.reading.molecule} FASTA" if data.reading.format == "fasta" else data.reading.format
+    missing = f"{data.num_steps - num_observations:,} missing"
+    if len(columns) > 1:
+        gaps = sum(int(column.missing().sum()) for column in data.columns)
+        missing += f" wholly ({counted(gaps, 'empty cell')})"
+    note(
+        f"read {data.source} as {kind}: "
+        f"{counted(len(data.lengths), 'sequence')}, {counted(num_observations, 'observation')}, {missing}; "
+        + ", ".join(columns[:8])
+        + ", ..." * (len(columns) > 8)
+    )
+    for remark in data.notes:
+        note(f"note: {remark}")
+
+
+def read_with_model(
+    model_path: Path, path: str, reading: Reading, unknown_as_missing: bool
+) -> tuple[HMM, Dataset, Matched]:
+    """Load a model, and read a file as its training data was read unless `reading` says otherwise."""
+    from hmmfix.io.matching import match, read_for
+    from hmmfix.io.model_file import load_with_reading
+
+    model, remembered = load_with_reading(model_path)
+    data = read_for(model, path, reading, remembered)
+    matched = match(data, model, unknown_as_missing)
+    tell_what_was_read(data, matched.num_observations)
+    return model, data, matched
+
+
+def pick_sequence(data: Dataset, name: str | None) -> int:
+    """Return the index of the named sequence, or else of the longest."""
+    if name is None:
+        return int(data.lengths.argmax())
+    if name not in data.names:
+        raise ValueError(f"{data.source} has no sequence named {name!r}; the first is {data.names[0]!r}")
+    return data.names.index(name)
+
+
+def impossible_step(model: HMM, data: Dataset, values: np.ndarray, index: int) -> str:
+    """Say where a sequence of probability 0 first becomes impossible."""
+    import hmmfix as hf
+
+    start, stop = data.bounds[index : index + 2]
+    step = int(
+        start + (hf.log_likelihood(model, values[start:stop], per_step=True) == -float("inf")).argmax()
+    )
+    return f"{data.place(step)}: the model gives this observation probability 0 after those before it"

@@ -1,0 +1,177 @@
+"""`hmmfix fit`: from a file to a model."""
+
+from __future__ import annotations
+
+import re
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Exit, Option
+
+from hmmfix.io.reading import Kind, Reading
+
+from .files import check_outputs, tell_what_was_read
+from .options import Data, Json, Plot, Seed, listed, with_reading_flags
+from .output import counted, note, print_json, print_rows, progress_bar
+from .score import likelihood_rows
+from .show import print_states
+
+if TYPE_CHECKING:
+    from hmmfix.io.dataset import Dataset
+    from hmmfix.learn.choice import Choice
+    from hmmfix.learn.result import Fit
+    from hmmfix.model import HMM
+
+_KINDS: dict[str, Kind] = {"auto": "auto", "categorical": "symbols"}
+_MOST_STATES_LISTED = 12
+_REPORTED = "log_likelihood num_observations converged status family method starts starts_agreed aic bic"
+
+
+def _candidates(states: str) -> list[int]:
+    found = re.fullmatch(r"(\d+)(?:(?::|-|\.\.)(\d+))?|\d+(?:,\d+)+", states.replace(" ", ""))
+    if found and found[1]:
+        candidates = list(range(int(found[1]), int(found[2] or found[1]) + 1))
+    else:
+        candidates = sorted({int(number) for number in found[0].split(",")}) if found else []
+    if not candidates or candidates[0] < 1:
+        raise ValueError(
+            f"--states is {states!r}: give a number from 1, a range like 2:6, or a list like 2,4,8"
+        )
+    return candidates
+
+
+def _unused_name(folder: Path, stem: str) -> Path:
+    names = (folder / f"{stem}{f'-{n}' * (n > 1)}.safetensors" for n in count(1))
+    return next(name for name in names if not name.exists())
+
+
+def _family_arguments(data: Dataset, families: list[str]) -> dict[str, Any]:
+    """Say what `hf.fit` cannot see in the codes: which columns hold labels."""
+    if len(families) not in (1, len(data.columns)):
+        raise ValueError(
+            f"--emission names {len(families)} families for {counted(len(data.columns), 'column')}"
+        )
+    by_column = {}
+    for column, family in zip(data.columns, families * (len(data.columns) // len(families)), strict=True):
+        if column.alphabet is not None and family not in _KINDS:
+            raise ValueError(f"{data.source} was read as {data.reading.format}, and {family} takes numbers")
+        if column.missing().all():
+            raise ValueError(f"{data.source} has nothing to fit: every {column.name!r} is missing")
+        by_column[column.name] = family if column.alphabet is None else "categorical"
+    first = next(iter(by_column.values()))
+    if len(by_column) == 1 or (len(families) == 1 and "categorical" not in by_column.values()):
+        return {"emission": first, "alphabet": data.alphabet}
+    return {"emission": by_column}
+
+
+def _with_labels(model: HMM, data: Dataset) -> HMM:
+    """Give the parts of a product their columns' names and alphabets."""
+    from hmmfix.emissions import Product
+
+    if not isinstance(model.emission, Product):
+        return model
+    parts = {
+        column.name: part if column.alphabet is None else part.evolve(alphabet=column.alphabet)
+        for column, part in zip(data.columns, model.emission.parts, strict=True)
+    }
+    return model.evolve(emission=Product(parts))
+
+
+def _solve(
+    data: Dataset, candidates: list[int], criterion: str, options: dict[str, Any]
+) -> tuple[Fit, Choice | None]:
+    import hmmfix as hf
+
+    with progress_bar() as progress:
+        options = {name: value for name, value in options.items() if value is not None} | {
+            "progress": progress
+        }
+        try:
+            if len(candidates) == 1:
+                return hf.fit(data.codes, candidates[0], **options), None
+            choice = hf.choose_states(data.codes, candidates, criterion=criterion, **options)
+            return choice.best, choice
+        except ValueError as error:
+            raise ValueError(
+                str(error).replace("the emission family", "the family with --emission")
+            ) from error
+
+
+def _print_report(fitted: Fit, choice: Choice | None, model: HMM, data: Dataset) -> None:
+    if choice is not None:
+        print(choice, end="\n\n")
+    status = f"{fitted.status}; {fitted.starts_agreed} of {counted(fitted.starts, 'start')} reached this fit"
+    likelihood = likelihood_rows(fitted.log_likelihood, fitted.num_observations)
+    print_rows([*likelihood, ("BIC", f"{fitted.bic:.2f}"), ("status", status)])
+    print()
+    print_states(model, data.reading.columns, most=_MOST_STATES_LISTED)
+    if (others := model.num_states - _MOST_STATES_LISTED) > 0:
+        print(f"and {others} more, which `hmmfix show` lists")
+
+
+@with_reading_flags
+def fit(
+    data: Data,
+    reading: Reading,
+    states: Annotated[str, Option(help="The number of states; or 2:6 or 2,4,8 to compare several.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The model file; by default a new one named after DATA.")
+    ] = None,
+    emission: Annotated[
+        list[str] | None,
+        Option(
+            help="categorical, gaussian, gaussian-full, gaussian-tied, gaussian-mixture, poisson or "
+            "bernoulli; once, or once for each column. By default, what the data suggest."
+        ),
+    ] = None,
+    method: Annotated[str, Option(help="auto, em, stepwise, gradient or unrolled.")] = "auto",
+    seed: Seed = 0,
+    criterion: Annotated[
+        Literal["bic", "aic", "held-out"], Option(help="How to compare numbers of states.")
+    ] = "bic",
+    starts: Annotated[int | None, Option(min=1, help="How many starting points to try.")] = None,
+    max_iterations: Annotated[int | None, Option(min=1, help="Stop after this many.")] = None,
+    layers: Annotated[int | None, Option(min=1, help="Layers of N, for --method unrolled.")] = None,
+    polish: Annotated[bool, Option(help="End an unrolled fit on the exact likelihood.")] = True,
+    components: Annotated[int | None, Option(min=1, help="Gaussians in each state of a mixture.")] = None,
+    vocabulary: Annotated[
+        int | None, Option(min=1, help="Keep this many commonest labels, and one for all others.")
+    ] = None,
+    checkpoint: Annotated[Path | None, Option(help="Keep progress in this file, and go on from it.")] = None,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Fit a model to a file, and save it with its alphabet and the way the file was read."""
+    import hmmfix as hf
+
+    candidates, families = _candidates(states), [name.lower() for name in listed(emission)] or ["auto"]
+    output = output or _unused_name(Path(), Path(data).name.partition(".")[0].lstrip("-") or "model")
+    check_outputs([data], output, plot, checkpoint)
+    dataset = hf.read_data(data, reading, kinds=[_KINDS.get(name, "numbers") for name in families])
+    if vocabulary is not None:
+        if dataset.alphabet is None:
+            raise ValueError("--vocabulary is for a single column of labels or words")
+        dataset = dataset.with_commonest(vocabulary)
+    tell_what_was_read(dataset)
+
+    options: dict[str, Any] = dict(method=method, seed=seed, starts=starts, max_iterations=max_iterations)
+    options |= dict(layers=layers, polish=polish, components=components, checkpoint=checkpoint)
+    fitted, choice = _solve(dataset, candidates, criterion, options | _family_arguments(dataset, families))
+    is_interrupted = any(each.status == "interrupted" for each in (choice.rows if choice else [fitted]))  # type: ignore[attr-defined]
+    if is_interrupted and output.is_file():  # Half a fit must not replace a whole one.
+        output = _unused_name(output.parent, f"{output.stem}-interrupted")
+    model = _with_labels(fitted.model, dataset)
+    hf.save(output, model, reading=dataset.reading)
+    note(f"wrote {output}: {counted(model.num_states, 'state')}, {fitted.family}, by {fitted.method}")
+    if plot is not None:
+        hf.plots.save_figure(hf.plots.plot_history(fitted.history), plot)
+
+    if as_json:
+        about = {"num_states": model.num_states, "num_sequences": len(dataset.lengths), "model": str(output)}
+        rows = {"candidates": choice.rows} if choice else {}
+        print_json({name: getattr(fitted, name) for name in _REPORTED.split()} | about | rows)
+    else:
+        _print_report(fitted, choice, model, dataset)
+    if is_interrupted:
+        raise Exit(130)

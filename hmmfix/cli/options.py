@@ -1,0 +1,67 @@
+"""Arguments and flags that several commands share."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from hmmfix.io.reading import Decimal, Format, Molecule, Reading
+
+Data = Annotated[
+    str, Argument(help="Text, FASTA, CSV, TSV, Parquet, numbers or .npy, gzipped or not; - is stdin.")
+]
+Model = Annotated[Path, Argument(help="A model file: safetensors from `fit`, or JSON written by hand.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="The same seed gives the same result.")]
+Encoding = Annotated[str | None, Option(help="The encoding of text files, if not UTF-8.")]
+Plot = Annotated[Path | None, Option(help="Also draw a picture, as .png, .svg or .pdf.")]
+UnknownAsMissing = Annotated[
+    bool, Option("--unknown-as-missing", help="Take symbols that the model lacks as missing.")
+]
+
+
+def listed(values: list[str] | None) -> list[str]:
+    """Take `--flag a --flag b` and `--flag a,b` alike. A comma before a space is part of a name."""
+    return [name for value in values or () for name in re.split(r",(?! )", value)]
+
+
+def _reading(
+    column: Annotated[
+        list[str] | None, Option(help="A table's column to model; repeat it for several.")
+    ] = None,
+    group: Annotated[str | None, Option(help="The column that tells sequences apart.")] = None,
+    order_by: Annotated[str | None, Option(help="The column of numbers or dates to sort rows by.")] = None,
+    words: Annotated[bool | None, Option("--words/--characters", help="The symbols of a text.")] = None,
+    lines: Annotated[bool | None, Option("--lines/--whole", help="Each line is a sequence.")] = None,
+    vectors: Annotated[
+        bool | None, Option("--vectors", help="Each line of numbers is one observation.")
+    ] = None,
+    format: Annotated[Format | None, Option(help="The file's format, if its name and start mislead.")] = None,
+    molecule: Annotated[Molecule | None, Option(help="What a FASTA file holds.")] = None,
+    encoding: Encoding = None,
+    decimal: Annotated[Decimal | None, Option(help="The decimal mark, where it is in doubt.")] = None,
+    date_format: Annotated[str | None, Option(help="How --order-by spells dates, such as %d/%m/%Y.")] = None,
+    missing: Annotated[list[str] | None, Option(help="A cell's text that means missing; repeatable.")] = None,
+) -> Reading:
+    flags = dict(locals())
+    return Reading.of({"columns": listed(flags.pop("column")), **flags})
+
+
+def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags that say how to read a file, gathered in its parameter `reading`."""
+    flags = inspect.signature(_reading).parameters
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "reading"]
+
+    @functools.wraps(command)
+    def gather(**arguments: Any) -> None:
+        reading = _reading(**{name: arguments.pop(name) for name in flags})
+        command(**arguments, reading=reading)
+
+    merged = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *flags.values())]
+    gather.__signature__ = inspect.Signature(merged)  # type: ignore[attr-defined]
+    gather.__annotations__ = {p.name: p.annotation for p in merged}
+    return gather

@@ -1,0 +1,90 @@
+"""`hmmfix predict`: what comes next."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from hmmfix.io.reading import Reading
+from hmmfix.io.safe_text import visible
+
+from .files import pick_sequence, read_with_model
+from .options import Json, Model, UnknownAsMissing, with_reading_flags
+from .output import print_json, print_rows
+
+if TYPE_CHECKING:
+    from hmmfix.io.summary import Profile
+
+_LISTED = 10
+
+
+def _next_value(profile: Profile, belief: Any, top: int | None) -> dict[str, Any]:
+    if profile.labels is None:
+        mean = belief @ profile.means
+        variance = belief @ (profile.deviations**2 + (profile.means - mean) ** 2)
+        return {"mean": mean, "deviation": variance**0.5}
+    law = belief @ profile.probabilities
+    likeliest = (-law).argsort(kind="stable")[:top]
+    return {"symbols": [profile.labels[symbol] for symbol in likeliest], "probabilities": law[likeliest]}
+
+
+def _print_value(name: str, found: dict[str, Any]) -> None:
+    if "mean" in found:
+        print(f"next {visible(name)}: mean {found['mean']:.10g}, standard deviation {found['deviation']:.4g}")
+        return
+    pairs = zip(found["symbols"], found["probabilities"], strict=True)
+    print_rows([(f"next {visible(name)}", "probability"), *((visible(s), f"{p:.4f}") for s, p in pairs)])
+
+
+@with_reading_flags
+def predict(
+    model: Model,
+    reading: Reading,
+    data: Annotated[str | None, Argument(help="A file that holds the past, in place of --text.")] = None,
+    text: Annotated[
+        str | None, Option(help="The past: letters, or labels or numbers with spaces between.")
+    ] = None,
+    sequence: Annotated[str | None, Option(help="Which of the file's sequences to continue.")] = None,
+    top: Annotated[
+        int | None, Option(min=1, help=f"How many symbols to list: {_LISTED}, or all in JSON.")
+    ] = None,
+    unknown_as_missing: UnknownAsMissing = False,
+    as_json: Json = False,
+) -> None:
+    """Print the law of the next observation after a text, or after a file's sequence."""
+    from hmmfix.io.model_file import load_with_reading
+    from hmmfix.io.summary import profiles
+    from hmmfix.io.typed import read_typed
+
+    from .running import streamed
+
+    if text is not None and data is None:
+        hmm, reading = load_with_reading(model)
+        past = read_typed(hmm, reading, text, unknown_as_missing)
+    elif data is not None and text is None:
+        hmm, dataset, matched = read_with_model(model, data, reading, unknown_as_missing)
+        if sequence is None and len(dataset.lengths) > 1:
+            raise ValueError(
+                f"{dataset.source} has several sequences: name one, as in --sequence '{dataset.names[0]}'"
+            )
+        index, reading = pick_sequence(dataset, sequence), dataset.reading
+        past = matched.values[slice(*dataset.bounds[index : index + 2])]
+    else:
+        raise ValueError("give the past either as --text or as a data file")
+    if hmm.is_time_varying and len(past) > len(hmm.transition):
+        raise ValueError(f"the model has no transition after step {len(hmm.transition)}")
+    state = streamed(hmm, past)
+    if state.log_likelihood == -float("inf"):
+        raise ValueError("the model gives this past probability 0, so nothing follows from it")
+
+    top = top or (None if as_json else _LISTED)
+    values = {each.name: _next_value(each, state.predicted, top) for each in profiles(hmm, reading.columns)}
+    if as_json:
+        about = {"states": state.predicted, "log_likelihood": state.log_likelihood}
+        print_json(about | (next(iter(values.values())) if len(values) == 1 else {"columns": values}))
+        return
+    for name, found in values.items():
+        _print_value(name, found)
+    likeliest = (-state.predicted).argsort(kind="stable")[:5]
+    print("\nnext state:", ", ".join(f"{i} ({state.predicted[i]:.4f})" for i in likeliest))

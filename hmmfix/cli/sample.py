@@ -1,0 +1,88 @@
+"""`hmmfix sample`: new sequences from a model, in the form of the file that it was fitted to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from .files import check_outputs
+from .options import Json, Model, Seed
+from .output import print_json
+
+if TYPE_CHECKING:
+    from hmmfix.io.dataset import Dataset
+    from hmmfix.io.reading import Reading
+    from hmmfix.model import HMM
+
+_FASTA_WIDTH = 70
+
+
+def _as_dataset(model: HMM, reading: Reading, observations: Any) -> Dataset:
+    import numpy as np
+
+    from hmmfix.emissions import Gaussian, GaussianMixture
+    from hmmfix.io.dataset import Column, Dataset
+    from hmmfix.io.matching import column_families
+    from hmmfix.io.summary import profiles
+
+    count, length = observations.shape[:2]
+    columns = []
+    by_column = np.asarray(observations).reshape(count * length, -1).T
+    families = column_families(model.emission)
+    for profile, family, values in zip(profiles(model, reading.columns), families, by_column, strict=True):
+        values = values if isinstance(family, Gaussian | GaussianMixture) else values.astype(np.int64)
+        columns.append(Column(profile.name, values, getattr(family, "alphabet", None)))
+    names = [f"sample{index + 1}" for index in range(count)]
+    return Dataset("the sample", tuple(columns), np.full(count, length), names, reading)
+
+
+def _as_text(data: Dataset) -> Iterator[str]:
+    by_letter = data.alphabet is not None and data.alphabet.is_characters and not data.reading.words
+    for name, steps in zip(data.names, data.sequences, strict=True):
+        text = ("" if by_letter else " ").join(map(str, steps.tolist()))
+        if data.reading.format == "fasta":
+            lines = (text[start : start + _FASTA_WIDTH] for start in range(0, len(text), _FASTA_WIDTH))
+            text = "\n".join([f">{name}", *lines])
+        yield text + "\n"
+
+
+def sample(
+    model: Model,
+    length: Annotated[int, Option(min=1, help="Steps in each sequence.")] = 200,
+    count: Annotated[int, Option(min=1, help="How many sequences.")] = 1,
+    text: Annotated[str | None, Option("--text", "--prompt", help="Draw what follows this.")] = None,
+    states: Annotated[bool, Option("--states", help="Write a table that has the hidden states too.")] = False,
+    seed: Seed = 0,
+    output: Annotated[Path | None, Option("--output", "-o", help="The file to write.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Draw sequences from a model: as text, FASTA or a table, like the data that it was fitted to."""
+    import jax
+    import numpy as np
+
+    import hmmfix as hf
+    from hmmfix.io import writers
+    from hmmfix.io.model_file import load_with_reading
+    from hmmfix.io.source import suffix_of
+    from hmmfix.io.typed import read_typed
+
+    check_outputs([model], output)
+    hmm, reading = load_with_reading(model)
+    prompt = read_typed(hmm, reading, text) if text else None
+    with jax.enable_x64(True):  # Values far from zero keep their noise.
+        drawn = hf.sample(seed, hmm, length, count, prompt=prompt)
+    data, path = _as_dataset(hmm, reading, drawn.observations), np.asarray(drawn.states)
+    is_table = reading.format == "table" or len(data.columns) > 1 or suffix_of(output or "") in writers.TABLES
+    if as_json:
+        print_json({"observations": data.sequences, "states": path})
+    if as_json and output is None:
+        return
+    if states or is_table:
+        from hmmfix.io import results
+
+        writers.write_table(output, results.of_sample(data, path.ravel() if states else None))
+    else:
+        writers.write_text(output, _as_text(data))

@@ -1,0 +1,107 @@
+"""`hmmfix show`: what a model's states are like."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from hmmfix.io.safe_text import visible
+
+from .files import check_outputs
+from .options import Json, Model, Plot
+from .output import counted, print_json, print_rows
+
+if TYPE_CHECKING:
+    from hmmfix.io.summary import Profile
+    from hmmfix.model import HMM
+
+_MOST_IN_A_MATRIX = 12
+
+
+def _emits(profile: Profile, state: int, top: int) -> str:
+    if profile.labels is None:
+        mean, deviation = profile.means[state], profile.deviations[state]
+        # A mean far from zero needs more digits to show its spread.
+        digits = 3 + len(f"{abs(mean) / deviation:.0f}") if deviation else 4
+        return f"{mean:.{min(digits, 15)}g} ± {deviation:.3g}"
+    row = profile.probabilities[state]
+    likeliest = [symbol for symbol in (-row).argsort(kind="stable")[:top] if row[symbol] >= 0.005]
+    return "  ".join(f"{visible(profile.labels[symbol])} {row[symbol]:.2f}" for symbol in likeliest)
+
+
+def _long_run(model: HMM) -> dict[str, Any]:
+    from hmmfix.forecasting import stationary
+    from hmmfix.io.summary import dwell_times
+
+    if model.is_time_varying:
+        return {}
+    return {"stationary": stationary(model), "dwell_times": dwell_times(model)}
+
+
+def print_states(
+    model: HMM, names: Sequence[str] | None = None, top: int = 6, most: int | None = None
+) -> None:
+    """Print the long-run share, mean length of a visit and emissions of each state, or the `most` busiest."""
+    from hmmfix.io.summary import profiles
+
+    columns = {"state": [str(state) for state in range(model.num_states)]}
+    if long_run := _long_run(model):
+        columns["share"] = [f"{share:.3f}" for share in long_run["stationary"]]
+        columns["dwell"] = [
+            f"{steps:,.1f}" if steps < 1e12 else f"{steps:.3g}" for steps in long_run["dwell_times"]
+        ]
+    align = ">" * len(columns) + "<"
+    for profile in profiles(model, names):
+        heading = "likeliest" if profile.labels else "mean ± sd"
+        cells = [_emits(profile, state, top) for state in range(model.num_states)]
+        columns[f"{visible(profile.name)}: {heading}"] = cells
+    rows = list(zip(*columns.values(), strict=True))
+    if most is not None and most < len(rows):
+        rows = [rows[state] for state in (-long_run["stationary"]).argsort(kind="stable")[:most]]
+    print_rows([list(columns), *rows], align)
+
+
+def show(
+    model: Model,
+    top: Annotated[int, Option(min=1, help="How many of each state's likeliest symbols to list.")] = 6,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Save a copy; as .json, one to edit.")
+    ] = None,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Describe a model: each state's emissions, dwell time and long-run share."""
+    from hmmfix.io import model_file, model_layout
+
+    check_outputs([model], output, plot)
+    hmm, reading = model_file.load_with_reading(model)
+    if plot is not None:
+        from hmmfix import plots
+
+        plots.save_figure(plots.plot_model(hmm, reading.columns), plot)
+    if output is not None:
+        model_file.save(output, hmm, reading=reading)
+    if as_json:
+        about = {"num_states": hmm.num_states, **_long_run(hmm), "reading": reading.given()}
+        print_json(about | model_layout.describe(hmm))
+        return
+    print(f"{counted(hmm.num_states, 'state')}, {model_layout.family_name(hmm.emission)} emissions")
+    if settings := [
+        f"{name}={shlex.quote(','.join(value) if isinstance(value, tuple) else str(value))}"
+        for name, value in reading.given().items()
+        if value is not False
+    ]:
+        print_rows([["reads data with", " ".join(settings)]])
+    print()
+    print_states(hmm, reading.columns, top)
+    if hmm.num_states <= _MOST_IN_A_MATRIX and not hmm.is_time_varying:
+        print()
+        laws = {"start": hmm.initial.tolist()} | {
+            f"from {i}": row for i, row in enumerate(hmm.transition.tolist())
+        }
+        rows = [[name, *(f"{p:.6g}" if p > 0.999 else f"{p:.3g}" for p in law)] for name, law in laws.items()]
+        print_rows([["", *(f"to {state}" for state in range(hmm.num_states))], *rows], "<>")

@@ -1,0 +1,121 @@
+"""Writing results whole or not at all, with users' text kept as text. No path means standard output."""
+
+import csv
+import gzip
+import io
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from hmmfix.io.safe_text import printable
+from hmmfix.io.source import suffix_of
+from hmmfix.storage import atomic
+
+TABLES = (".csv", ".tsv", ".parquet")
+# A spreadsheet runs a cell that starts like this, unless it is a signed number or that one character.
+_FORMULA = r"(?s)^(\s*[-+=@]|[\t\r]).+"
+_SIGNED_NUMBER = r"^\s*[-+][\d.,]+([eE][-+]?\d+)?\s*$"
+
+
+@contextmanager
+def sink(path: Path | None) -> Iterator[Callable[[bytes], Any]]:
+    """Yield a function that writes UTF-8, gzipped if the name ends in .gz."""
+    if path is None:
+        yield lambda content: sys.stdout.write(printable(content.decode()))
+        return
+    is_gzip = path.suffix.lower() == ".gz"
+    with (
+        atomic(path) as scratch,
+        scratch.open("wb") as file,
+        gzip.GzipFile("", "wb", 4, file, mtime=0) if is_gzip else nullcontext(file) as stream,
+    ):
+        yield stream.write
+
+
+def write_text(path: Path | None, pieces: Iterable[str]) -> None:
+    with sink(path) as write:
+        for piece in pieces:
+            write(piece.encode())
+
+
+def require_table_name(path: Path | None) -> None:
+    """Refuse a name that promises another format than the table that would be written."""
+    if path is not None and suffix_of(path) not in (*TABLES, ".txt", ""):
+        raise ValueError(f"cannot write a table as {path}: end the name in {', '.join(TABLES)}")
+
+
+def as_lists(parts: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Join the parts of a table as a list of numbers or strings for each column."""
+    import pyarrow as pa
+
+    table = pa.concat_tables(pa.table(dict(part)) for part in parts)
+    return {
+        name: [cell if cell is None or isinstance(cell, int | float) else str(cell) for cell in cells]
+        for name, cells in table.to_pydict().items()
+    }
+
+
+def write_table(path: Path | None, parts: Iterable[Mapping[str, Any]]) -> None:
+    """Write consecutive parts of a table as CSV, or as the name's ending asks: .tsv, .bed or .parquet."""
+    import pyarrow as pa
+
+    tables = (pa.table(dict(part)) for part in parts)
+    first, suffix = next(tables), suffix_of(path or "")
+    if path is not None and suffix == ".parquet":
+        from pyarrow.parquet import ParquetWriter
+
+        with atomic(path) as scratch, ParquetWriter(scratch, first.schema) as writer:
+            for table in chain([first], tables):
+                writer.write_table(table)
+        return
+    separator = "\t" if suffix in (".tsv", ".bed") else ","
+    with sink(path) as write:
+        if suffix != ".bed":
+            header, names = io.StringIO(), _inert(pa.array(first.column_names)).to_pylist()
+            csv.writer(header, delimiter=separator, lineterminator="\n").writerow(names)
+            write(header.getvalue().encode())
+        for table in chain([first], tables):
+            write(_delimited(table, separator))
+
+
+def _inert(cells: Any) -> Any:
+    """Put an apostrophe before each cell that a spreadsheet would run."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+    if pa.types.is_dictionary(cells.type):
+        return _inert(cells.dictionary).take(cells.indices)
+    if pa.types.is_nested(cells.type):
+        cells = pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()], pa.string())
+    if pa.types.is_primitive(cells.type) or pa.types.is_decimal(cells.type):
+        return cells
+    cells = cells.cast(pa.large_string())
+    is_formula = pc.match_substring_regex(cells, _FORMULA)
+    if pc.any(is_formula).as_py():
+        is_formula = pc.and_not(is_formula, pc.match_substring_regex(cells, _SIGNED_NUMBER))
+    if not pc.any(is_formula).as_py():
+        return cells
+    return pc.if_else(is_formula, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
+
+
+def _delimited(table: Any, separator: str) -> bytes:
+    import pyarrow as pa
+    import pyarrow.csv
+
+    table = pa.table([_inert(column) for column in table.columns], table.column_names)
+
+    def render(quoting: str) -> bytes:
+        buffer = pa.BufferOutputStream()
+        options = pyarrow.csv.WriteOptions(include_header=False, delimiter=separator, quoting_style=quoting)
+        pyarrow.csv.write_csv(table, buffer, options)
+        return buffer.getvalue().to_pybytes()
+
+    # Arrow quotes all text or none, and refuses the latter if some cell needs it.
+    try:
+        return render("none")
+    except pa.ArrowInvalid:
+        return render("needed")

@@ -1,0 +1,156 @@
+"""Text, FASTA, lists of numbers and .npy."""
+
+import gzip
+import io
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import hmmfix as hf
+from tests.reference import shared
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content, name="data.txt"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
+def lists(data):
+    return [sequence.tolist() for sequence in data.sequences]
+
+
+TEXT = "Zoë's cat\n\nsat  down\n"
+SAVED_AS = {
+    "plain": lambda text: text.encode(),
+    "byte-order mark and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "decomposed accents": lambda text: text.replace("ë", "e\u0308").encode(),
+    "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_text_reads_the_same_however_it_was_saved(file, form):
+    path = file(SAVED_AS[form](TEXT))
+    assert lists(hf.read_data(path)) == [list(TEXT)]
+    assert lists(hf.read_text(path, words=True)) == [TEXT.split()]
+    assert lists(hf.read_text(path, lines=True)) == [list("Zoë's cat"), list("sat  down")]
+    by_line = hf.read_text(path, words=True, lines=True)
+    assert (lists(by_line), by_line.names) == ([["Zoë's", "cat"], ["sat", "down"]], ["1", "3"])
+
+
+def test_the_end_of_a_lone_line_is_no_symbol(file):
+    assert lists(hf.read_text(file("abba\n"))) == [list("abba")]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_another_encoding_must_be_named(file, encoding):
+    path = file(TEXT.encode(encoding))
+    with pytest.raises(ValueError, match="--encoding"):
+        hf.read_data(path)
+    assert lists(hf.read_text(path, encoding=encoding)) == [list(TEXT)]
+
+
+def test_rare_words_share_a_label_that_unseen_ones_get_too(file):
+    data = hf.read_text(file("a b a c a b d"), words=True).with_commonest(2)
+    assert lists(data) == [["a", "b", "a", "<unknown>", "a", "b", "<unknown>"]]
+    assert data.alphabet.encode(["zebra"]).tolist() == [2]
+
+
+FASTA = ">one first record\nACGTN\nacgtRy-\n\n>empty\n>three\nGG CC\n"
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_nucleotides_are_upper_case_with_ambiguity_codes_missing(file, form):
+    data = hf.read_data(file(SAVED_AS[form](FASTA)))
+    assert data.names == ["one", "empty", "three"]
+    assert lists(data) == [[*"ACGT", None, *"ACGT", None, None, None], [], list("GGCC")]
+    assert data.codes[0].dtype == np.int8
+
+
+def test_standard_input_may_be_gzipped(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(FASTA.encode()))))
+    assert hf.read_data("-").lengths.tolist() == [12, 0, 4]
+
+
+def test_proteins_keep_their_letters_and_rna_its_u(file):
+    assert lists(hf.read_fasta(file(">p\nMNKrwXE*\n"))) == [list("MNKRWXE*")]
+    assert lists(hf.read_fasta(file(">p\nGATTANA\n"), molecule="protein")) == [list("GATTANA")]
+    assert hf.read_fasta(file(">r\nACUU\n")).alphabet.labels == tuple("ACGU")
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        (">a\nACGTACGTACGT\n>b\nACGTE\n", "x.fa", "record b, position 5: 'E'"),
+        (">a\nACGT\nAC7T\n", "x.fa", "record a, position 7: '7'"),
+        ("ACGT\n>a\nACGT\n", "x.fa", "must begin with '>'"),
+        (gzip.compress(FASTA.encode() * 99)[:-12], "x.fa.gz", "cut short"),
+        ("", "x.txt", "no observations"),
+        ("1 2\n3 4\n", "x.txt", "--whole .* --lines .* --vectors"),
+        ("1,5\n2,5\n", "x.txt", "line 1: '1,5' may be one number or several"),
+        ("count\n13\n14\n8\n", "x.txt", "line 1: 'count' is not a number"),
+        ("1\n2\n\ninf\n", "x.txt", "line 4: the value is infinite"),
+        (b"PK\x03\x04", "x.xlsx", "save the table as CSV"),
+        ("1 2", "x.npy", "damaged"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(file, content, name, message):
+    with pytest.raises(ValueError, match=message):
+        hf.read_data(file(content, name))
+
+
+@pytest.mark.parametrize(
+    "content", ["13 1.5 nan -8 \n", "13\n1.5\nNA\n-8", "13, 1.5, NaN, \u22128", "# counts\n[13,1.5,nan,-8e0]"]
+)
+def test_a_list_of_numbers_in_any_spelling(file, content):
+    np.testing.assert_equal(lists(hf.read_data(file(content))), [[13, 1.5, np.nan, -8]])
+
+
+def test_lines_of_numbers_are_read_as_asked(file):
+    path = file("1 2\n3 4\n")
+    assert lists(hf.read_numbers(path, lines=False)) == [[1, 2, 3, 4]]
+    assert lists(hf.read_numbers(path, lines=True)) == [[1, 2], [3, 4]]
+    assert lists(hf.read_numbers(path, vectors=True)) == [[[1, 2], [3, 4]]]
+    assert lists(hf.read_numbers(file("1,5\n2,25\n"), decimal=",")) == [[1.5, 2.25]]
+
+
+def test_long_runs_of_digits_are_symbols(file):
+    assert hf.read_data(file("31511624644664424531\n13216311641521336251\n")).reading.format == "text"
+
+
+def test_npy_shapes(tmp_path):
+    def read(array, **settings):
+        np.save(tmp_path / "x.npy", array)
+        return hf.read_npy(tmp_path / "x.npy", **settings).sequences
+
+    cube = np.arange(24).reshape(2, 4, 3)
+    np.testing.assert_equal(read(cube), list(cube))
+    np.testing.assert_equal(read(cube[0].astype(">f4")), [cube[0]])
+    np.testing.assert_equal(read(cube[0], lines=True), list(cube[0]))
+    np.testing.assert_equal(read(cube[0, :, :1]), [cube[0, :, 0]])
+    assert read(np.array(["up", "down"]))[0].tolist() == ["up", "down"]
+    with pytest.raises(ValueError, match="--lines"):
+        read(cube[0])
+    with pytest.raises(ValueError, match="allow_pickle"):
+        read(np.array([{}], object))
+
+
+def test_real_files_have_their_published_sizes():
+    orchids = hf.read_data(shared("data/ls_orchid.fasta"))
+    assert (len(orchids.names), orchids.num_steps - orchids.num_observations) == (94, 541)
+    assert hf.read_data(shared("data/lambda_virus.fa")).num_steps == 48_502
+    assert hf.read_data(shared("data/earthquakes.txt")).num_steps == 107
+    plays = hf.read_data(shared("data/tinyshakespeare.txt"))
+    assert (plays.num_steps, len(plays.alphabet)) == (1_115_394, 65)
+
+
+def test_reading_a_text_loads_no_heavy_library(file):
+    code = "import sys, hmmfix; hmmfix.read_data(sys.argv[1]); print({'jax', 'pyarrow'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code, file(TEXT)], text=True).strip() == "set()"

@@ -1,0 +1,162 @@
+"""Tables as people save them give the clean file's sequences, or a message that names the cause."""
+
+import datetime
+import gzip
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+import hmmfix as hf
+
+CLEAN = """day,user id,value,event
+2024-02-03,b,-0.75,open
+2024-01-15,a,1.5,open
+2024-01-02,a,1234.25,close
+2024-03-20,b,,
+"""
+EXPECTED = [[[-0.75, "open"], [np.nan, None]], [[1234.25, "close"], [1.5, "open"]]]
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def dated(spelling):
+    return re.sub(r"2024-..-..", lambda day: f"{datetime.date.fromisoformat(day[0]):{spelling}}", CLEAN)
+
+
+SAME = {
+    "clean": CLEAN,
+    "Windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "decimal commas": EUROPEAN,
+    "thousands points": EUROPEAN.replace("1234", "1.234"),
+    "thousands spaces": EUROPEAN.replace("1234", "1\u00a0234"),
+    "thousands commas": CLEAN.replace("1234.25", '"1,234.25"'),
+    "title": "Events, by user\n\n" + CLEAN,
+    "padded title": "Report,,,\nExported,today,,\n,,,\n" + CLEAN,
+    "separator line": "sep=;\n" + EUROPEAN,
+    "blank rows": CLEAN.replace("open\n", "open\n\n,,,\n  \n") + ",,,\n\n",
+    "other names": CLEAN.replace("day,user id,value", " Day,USER_ID,Value "),
+    "spaces": CLEAN.replace(",", ", "),
+    "trailing separators": re.sub(r"(?m)^(2024.*)$", r"\1,", CLEAN),
+    "minus sign": CLEAN.replace("-0.75", "\u22120.75"),
+    "NA": CLEAN.replace("b,,", "b,NA,"),
+    "day first": dated("%d.%m.%Y"),
+    "month first": dated("%m/%d/%y %I:%M %p"),
+    "month names": dated("%d %b %Y"),
+    "offsets": dated("%Y-%m-%dT10:00:00.5+02:00"),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, columns=("value", "event"), **settings):
+        (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+        if "user" in str(content).lower():
+            settings = {"group": "user id", "order_by": "day", **settings}
+        return hf.read_table(tmp_path / "t.csv", columns, **settings)
+
+    return read
+
+
+def assert_sequences(data, expected):
+    np.testing.assert_equal([sequence.tolist() for sequence in data.sequences], expected)
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_the_same_table_saved_another_way(read, form):
+    data = read(SAME[form])
+    assert_sequences(data, EXPECTED)
+    assert (data.names, data.num_observations) == (["b", "a"], 3)
+
+
+def test_gzip_and_parquet(read, tmp_path):
+    assert_sequences(read(gzip.compress(CLEAN.encode()), group="user id", order_by="day"), EXPECTED)
+    table = {
+        "day": [datetime.date(2024, *day) for day in ((2, 3), (1, 15), (1, 2), (3, 20))],
+        "user": [7, 3, 3, 7],
+        "value": [-0.75, 1.5, 1234.25, None],
+        "event": pa.array(["open", "open", "close", None]).dictionary_encode(),
+    }
+    pyarrow.parquet.write_table(pa.table(table), tmp_path / "t.parquet")
+    assert_sequences(
+        hf.read_table(tmp_path / "t.parquet", ["value", "event"], group="user", order_by="day"), EXPECTED
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            "Title\n\n" + CLEAN.replace("\n2024-01-15", "\n\n,,,\n2024-01-15").replace("1.5", "#DIV/0!"),
+            "line 7, column 'value': '#DIV/0!'",
+        ),
+        (CLEAN.replace("1.5", "1,5"), "line 3: the row has 5 cells"),
+        (CLEAN.replace("1.5", "inf"), "line 3, column 'value': the value is infinite"),
+        (CLEAN.replace(".5,", ".5%,").replace("25,", "25%,"), "'1.5%' is not a number"),
+        (CLEAN.replace("close", "NA"), "line 4, column 'event': 'NA' may be a label or a gap"),
+        (CLEAN.replace("close", '"close'), "line 4: a quote is opened"),
+        (CLEAN.replace(",a,1.5", ",,1.5"), "line 3, column 'user id': the cell is empty"),
+        (CLEAN.replace("2024-01-15", "soon"), "line 3, column 'day': the date does not fit"),
+        (CLEAN + "Total,,1235,\n", "line 6: 'Total' marks a row of totals"),
+        (CLEAN + CLEAN, "line 6: the header comes again"),
+        (
+            CLEAN.replace("value", "price"),
+            "no column named 'value'; its columns are 'day', 'user id', 'price'",
+        ),
+        (CLEAN.replace("day", "value"), "no column named 'day'"),
+        ("value,value,event\n1,2,a\n", "more than one column named 'value'"),
+        ("value;event\n1.234;a\n12;b\n", "'1.234' may be 1.234 or 1234"),
+        ('value,event\n"1,234",a\n12,b\n', "'1,234' may be 1.234 or 1234"),
+        ("day,user id,value,event\n01/02/2024,a,1,x\n02/01/2024,a,2,y\n", "--date-format '%d/%m/%Y' or"),
+        (CLEAN.partition("\n")[0], "no rows below its header"),
+    ],
+)
+def test_a_doubtful_table_is_refused_with_its_line_and_cause(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+
+
+def test_settings_settle_each_doubt(read):
+    assert_sequences(read("value;x\n1.234;a\n12;b\n", "value", decimal=","), [[1234, 12]])
+    assert_sequences(read("value;x\n1.234;a\n12;b\n", "value", decimal="."), [[1.234, 12]])
+    assert_sequences(read("x\nNA\nEU\n", "x", missing=""), [["NA", "EU"]])
+    assert_sequences(read("x\nNA\nEU\n", "x", missing="NA"), [[None, "EU"]])
+    assert_sequences(read("x\n-999\n2\n", "x", missing="-999"), [[np.nan, 2]])
+    dates = "day,x\n01/02/2024,1\n02/01/2024,2\n"
+    assert_sequences(read(dates, "x", order_by="day", date_format="%d/%m/%Y"), [[2, 1]])
+
+
+@pytest.mark.parametrize("content", ["x\n1.5\n\n2\n\n", 'x\n1.5\n""\n2', "x\n1,5\n\n2,0\n", "1.5\n\n2\n"])
+def test_an_empty_cell_of_a_lone_column_is_missing_and_not_dropped(read, content):
+    assert_sequences(read(content, None), [[1.5, np.nan, 2]])
+
+
+def test_an_empty_row_of_a_table_with_no_keys_is_a_missing_step(read):
+    assert_sequences(read("x,y\n1,2\n,\n3,4\n", ["x", "y"]), [[[1, 2], [np.nan, np.nan], [3, 4]]])
+
+
+def test_columns_need_naming_only_where_there_is_a_choice(read):
+    assert_sequences(read("id,tag\n007,a\n7,b\n007,c\n", None, group="id"), [["a", "c"], ["b"]])
+    assert_sequences(read("1.5,2,3\n4,5,6\n", None), [[[1.5, 2, 3], [4, 5, 6]]])
+    with pytest.raises(ValueError, match="--column: 'id', 'tag'"):
+        read("id,tag\n1,a\n", None)
+    with pytest.raises(ValueError, match="may be a header"):
+        read("0\n1.5\n2.5\n", None)
+
+
+def test_numbers_order_rows_by_value_to_the_last_digit(read):
+    assert_sequences(read("t,x\n10,1\n9,2\n9.5,3\n", "x", order_by="t"), [[2, 3, 1]])
+    assert_sequences(read(f"t,x\n{10**18 + 1},1\n{10**18},2\n", "x", order_by="t"), [[2, 1]])
+
+
+def test_labels_that_differ_only_in_case_are_pointed_out(read):
+    assert "'Open' and 'open'" in read("x\nopen\nOpen\n", "x").notes[0]
+
+
+def test_a_file_is_matched_to_the_models_own_alphabet(read):
+    model = hf.HMM([1], [[1]], hf.Categorical([[0.2, 0.3, 0.5]], ["z", "b", "a"]))
+    assert read("x\na\n\nb\n", "x").encode(model)[0].tolist() == [2, -1, 1]
+    with pytest.raises(ValueError, match="line 3: 'c' is none of the model's 3 symbols"):
+        read("x\na\nc\n", "x").encode(model)
