@@ -16,8 +16,7 @@ from hmmfix.kernels.algebra import Algebra, Scaled
 
 def priors(algebra: Scaled, tables: dual.Tables, start: Array, steps: int) -> Array:
     """Return m_0..m_T, the law of the state when nothing is seen. `start` may be one path, for all."""
-    transition = tables.transition / tables.transition.sum(1, keepdims=True)
-    laws = lax.scan(lambda m, _: (algebra.mix(m, transition), m), start, length=steps + 1)[1]
+    laws = lax.scan(lambda m, _: (algebra.mix(m, tables.transition), m), start, length=steps + 1)[1]
     return laws / algebra.spread(algebra.total(laws))
 
 

@@ -54,6 +54,6 @@ def diagnose_layers(
     nothing_yet = Diagnostics(zeros, zeros, zeros if with_kl else None)
     start = dual.first_stack(algebra, tables, z.shape[1], count), nothing_yet
     (_, found), beliefs = lax.scan(jax.checkpoint(advance, prevent_cse=False), start, (z, pi, has_belief))
-    if with_kl:
+    if found.kl is not None:
         found = found._replace(kl=found.kl / jnp.maximum(has_belief.sum(0), 1).astype(pi.dtype)[None])
     return beliefs, found

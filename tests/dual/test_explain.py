@@ -35,6 +35,14 @@ def test_each_term_matches_the_reference_and_they_sum_to_the_prediction(kind, x6
     assert not found.contributions[z < 0].any()
 
 
+def test_the_sum_holds_although_rows_add_up_to_1_only_roughly():
+    (mu, A, C), z = example("sticky", STEPS)
+    slack = 1 + np.array([[1e-5], [0], [-1e-5]])
+    with jax.enable_x64(True):
+        found = hf.explain(hf.HMM(mu, A * slack, C * slack), z, state=1)
+    assert_explains(found, (mu, A, C), z, np.eye(3)[1], 1e-10)
+
+
 HARD = {
     "revival": (np.eye(3), MIRROR, [0] * 100 + [1] * 100),
     "revival past float64": (np.eye(3), MIRROR, [0] * 1000 + [1] * 1000),
