@@ -85,7 +85,7 @@ def stationary(model: HMM) -> Any:
     model.require_constant_transition("stationary")
     if is_traced(model):
         return long_run(model.initial, model.transition)
-    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+    with jax.core.eval_context(), jax.enable_x64(True):
         shares = long_run(
             parameters.on_host(*model.stored_initial), parameters.on_host(*model.stored_transition)
         )

@@ -44,7 +44,7 @@ def reject(name: str, values: Any, wrong: Any, rule: str) -> None:
 
 def store(values: Any) -> Array:
     """Put an array on the device, as float32 unless it is float64 and x64 is on."""
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return values if is_traced(values) else jax.device_put(np.array(values))
 
 

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.examples
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda path: path.name
 )
@@ -26,7 +26,7 @@ def test_page(page, tmp_path, monkeypatch):
         exec(compile(block, page.name, "exec"), namespace)
 
 
-@pytest.mark.examples
+@pytest.mark.slow
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.py")), ids=lambda path: path.name)
 def test_notebook(notebook, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -34,7 +34,7 @@ def test_notebook(notebook, tmp_path, monkeypatch):
     runpy.run_path(str(notebook), run_name="__main__")
 
 
-@pytest.mark.examples
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source", [p for p in sorted(ROOT.glob("hmmfix/**/*.py")) if ">>>" in p.read_text()], ids=str
 )

@@ -99,7 +99,7 @@ def _run_on_device(verb: Verb, model: HMM, rows: Rows) -> Result:
             (np if isinstance(array, np.ndarray) else jnp).pad(array, widths) if any(extra[:axes]) else array
         )
 
-    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+    with jax.core.eval_context(), jax.enable_x64(True):
         padded = jax.tree.map(lambda array: pad(array, 1), rows._replace(values=None, by_step=None))
         values, by_step = jax.tree.map(lambda array: pad(array, 2), (rows.values, rows.by_step))
         result = _solve_on_device(verb, model, padded._replace(values=values, by_step=by_step))
@@ -112,7 +112,7 @@ def _run_on_device(verb: Verb, model: HMM, rows: Rows) -> Result:
 
 def _raise_for_invalid(model: HMM, group: Group, row: int) -> None:
     values = np.asarray(group.values)[row, : group.lengths[row]]
-    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+    with jax.core.eval_context(), jax.enable_x64(True):
         position = int(model.emission.invalid(jnp.asarray(values)).argmax())
     raise ValueError(
         f"sequence {group.numbers[row]}, position {position}: the value is {values[position].tolist()}, "

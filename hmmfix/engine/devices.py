@@ -1,15 +1,15 @@
 """Sharing a batch among the devices of the mesh that `jax.set_mesh` names, on one host or several."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import lax
 from jax.sharding import AxisType, PartitionSpec
 
-from hmmfix.engine import ladder
-from hmmfix.engine.staged import Staged, pad_rows
-from hmmfix.engine.tile import Result, Rows, Verb
+from hmmfix.engine.staged import pad_rows
+from hmmfix.engine.tile import Result, Rows
 from hmmfix.model import HMM
 
 
@@ -20,14 +20,14 @@ def shared_axes() -> tuple[str, ...]:
     return tuple(name for name, kind in kinds if kind == AxisType.Auto and mesh.shape[name] > 1)
 
 
-def solve(verb: Verb, model: HMM, rows: Rows) -> Result:
-    """Run a verb as one program. Per-step results stay sharded; every device gets the rest, totals summed."""
+def share(solve: Callable[[HMM, Rows], Result], model: HMM, rows: Rows) -> Result:
+    """Solve a share on each device. Per-step results stay sharded; all get the rest, with totals summed."""
     axes = shared_axes()
     if not axes:
-        return ladder.solve(Staged(), verb, model, rows)
+        return solve(model, rows)
 
     def solve_shard(model: HMM, rows: Rows) -> tuple[Any, Result]:
-        result = ladder.solve(Staged(), verb, model, rows)
+        result = solve(model, rows)
         gathered = lax.all_gather(result._replace(by_step=None, totals=None), axes, tiled=True)
         return result.by_step, gathered._replace(totals=lax.psum(result.totals, axes))
 

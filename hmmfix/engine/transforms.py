@@ -63,13 +63,18 @@ def split_wide(values: Any) -> tuple[Any, Any]:
 
 
 def _joined(rows: Rows, rest: Any) -> Rows:
-    values = rows.values if rest is None else rows.values.astype(jnp.float64) + rest.astype(jnp.float64)
-    return rows._replace(values=values, lengths=jnp.clip(rows.lengths, 0, values.shape[1]))
+    if rest is None:
+        return rows
+    return rows._replace(values=rows.values.astype(jnp.float64) + rest.astype(jnp.float64))
+
+
+def _has_bad_length(rows: Rows) -> Any:
+    return (rows.lengths < 0) | (rows.lengths > rows.values.shape[1])
 
 
 def mark_invalid(result: Result, rows: Rows) -> Result:
     """Make NaN, or -1, of everything in a row with a bad value or length."""
-    invalid = result.invalid | (rows.lengths < 0) | (rows.lengths > rows.values.shape[1])
+    invalid = result.invalid | _has_bad_length(rows)
 
     def mark(array: Any) -> Any:
         return jnp.where(
@@ -83,7 +88,11 @@ def mark_invalid(result: Result, rows: Rows) -> Result:
 
 def solve_staged(verb: Verb, model: HMM, rows: Rows, rest: Any = None) -> Result:
     """Run a verb as one program, with x64 already on."""
-    return mark_invalid(devices.solve(verb, model, _joined(rows, rest)), rows)
+
+    def solve(model: HMM, rows: Rows) -> Result:
+        return mark_invalid(ladder.solve(Staged(), verb, model, rows), rows)
+
+    return devices.share(solve, model, _joined(rows, rest))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -96,7 +105,8 @@ def _forward(verb: Verb, model: HMM, rows: Rows, rest: Any) -> Result:
 
 def _by_counts(model: HMM, rows: Rows, weights: Any, by_obs: bool) -> tuple[HMM, Any]:
     """The likelihood's gradient by a log-parameter is an expected count, so no scan is differentiated."""
-    result = devices.solve(Gradient(by_obs), model, rows._replace(by_row=weights))
+    solve = functools.partial(ladder.solve, Staged(), Gradient(by_obs))
+    result = devices.share(solve, model, rows._replace(by_row=weights))
     transition_counts, by_emission = result.totals
     initial_counts = jnp.sum(result.first * weights.astype(jnp.float64)[:, None], 0)
     _, pull_back = jax.vjp(lambda m: (m.log_initial, m.log_transition), parameters.cast(model, jnp.float64))
@@ -139,7 +149,7 @@ def _backward(verb: Verb, by_obs: bool, model: HMM, rows: Rows, rest: Any, cotan
         else:
             by_model, by_values = _by_autodiff(verb, model, rows, [by_likelihood, *others], by_obs)
         active = jnp.arange(rows.values.shape[1])[None] < rows.lengths[:, None]
-        invalid = (model.emission.invalid(rows.values) & active).any(1) | (given.lengths != rows.lengths)
+        invalid = (model.emission.invalid(rows.values) & active).any(1) | _has_bad_length(rows)
         used = [(c != 0).any(tuple(range(1, c.ndim))) for c in (by_likelihood, *others) if c is not None]
         spoiled = (invalid & functools.reduce(jnp.logical_or, used)).any()
 
