@@ -161,5 +161,5 @@ def spelling_claims(by_step: dict[int, probes.Spelling], hmm: probes.Spelling) -
                 )
             )
     calm, calm_hmm = (result.misspelled.persistence.low <= 0 for result in (by_step[last], hmm))
-    rule = "no correlation with the next window; control: an HMM's text"
+    rule = "no positive correlation with the next window; control: an HMM's text"
     return [*rows, ("Coherence stops errors from cascading", rule, _verdict(calm, calm_hmm))]

@@ -69,8 +69,8 @@ def train_missing(folder: Path, text: str) -> None:
 
 
 def hmm_text(training_text: str) -> str:
-    hmm = hf.fit(training_text[:200_000], 32).model
-    return probes.FixedPointLayers(hmm).decode(probes.sample_tokens(probes.FixedPointLayers(hmm), CHARACTERS))
+    hmm = probes.FixedPointLayers(hf.fit(training_text[:200_000], 32, starts=1, max_iterations=100).model)
+    return hmm.decode(probes.sample_tokens(hmm, CHARACTERS))
 
 
 def report_losses(runs: dict[int, gpt.Training]) -> None:

@@ -7,15 +7,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from .lab_files import (
-    Encoding,
-    Json,
-    Seed,
-    is_model_file,
-    is_process,
-    load_hmm,
-    refuse_overwriting,
-)
+from .files import check_outputs
+from .lab_files import is_model_file, is_process, load_hmm
+from .options import Encoding, Json, Seed
 from .output import print_json, progress_bar
 
 app = typer.Typer(no_args_is_help=True, help="Train a small transformer, or sample from one.")
@@ -54,16 +48,14 @@ def train(
     dropout: float | None = None,
     validate_every: Annotated[int, Option(min=1, help="Steps between validations and checkpoints.")] = 250,
     seed: Annotated[int | None, Option(min=0, help="0 unless given.")] = None,
-    encoding: Encoding = "utf-8",
+    encoding: Encoding = None,
     as_json: Json = False,
 ) -> None:
     """Train on a text's characters, with its last tenth held out, or on fresh samples from an HMM."""
     from hmmfix import gpt, probes
     from hmmfix.io.source import STDIN, read_string
 
-    refuse_overwriting([output], [data])
-    if output.is_dir() or not output.resolve().parent.is_dir():
-        raise ValueError(f"cannot write {output}: name a file in a folder that exists")
+    check_outputs([data], output)
     if preset is not None and preset not in gpt.PRESETS:
         raise ValueError(f"there is no preset {preset!r}: choose from {', '.join(gpt.PRESETS)}")
     is_text = data == STDIN or (Path(data).exists() and not is_process(data) and not is_model_file(data))

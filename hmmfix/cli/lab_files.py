@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-
-from .output import note
+from .files import refuse_overwriting
+from .output import note, plain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from hmmfix.model import HMM
     from hmmfix.probes.subjects import Layered
-
-Encoding = Annotated[str, typer.Option(help="The encoding of text files.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The same seed gives the same result.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def is_model_file(name: str) -> bool:
@@ -66,25 +60,6 @@ def load_layered(name: str, layers: int | None) -> Layered:
     if layers is not None:
         raise ValueError("--layers is for an HMM: a transformer has the layers that it was trained with")
     return gpt.load(name)
-
-
-def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path | str | None]) -> None:
-    """Stop before an output would replace an input."""
-    existing = [Path(name) for name in inputs if name and Path(name).exists()]
-    for output in outputs:
-        if output.exists() and any(map(output.samefile, existing)):
-            raise ValueError(f"{output} is an input of this command: choose another output")
-
-
-def plain(value: Any) -> Any:
-    """Return results as what JSON can hold: named tuples become objects, and NaN and infinity null."""
-    value = value._asdict() if hasattr(value, "_asdict") else value
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_results(

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from .lab_files import Encoding, Json, Seed, load_hmm, load_layered, plain, write_results
+from .lab_files import load_hmm, load_layered, write_results
+from .options import Encoding, Json, Seed
 from .output import print_json, progress_bar
 
 app = typer.Typer(no_args_is_help=True, help="Look inside a transformer's layers, or an HMM's.")
@@ -27,7 +28,7 @@ def _row(name: str, values: Iterable[float], digits: int = 4) -> str:
 
 def _show(numbers: Any, lines: Iterable[str], as_json: bool) -> None:
     if as_json:
-        print_json(plain(numbers))
+        print_json(numbers)
     else:
         print("\n".join(lines))
 
@@ -72,7 +73,7 @@ def waves(
     ] = None,
     layers: Layers = None,
     seed: Seed = 0,
-    encoding: Encoding = "utf-8",
+    encoding: Encoding = None,
     output: Folder = _FOLDER,
     as_json: Json = False,
 ) -> None:
@@ -120,7 +121,7 @@ def spelling(
         int | None, Option(min=1, help="Characters; by default the distance between errors.")
     ] = None,
     seed: Seed = 0,
-    encoding: Encoding = "utf-8",
+    encoding: Encoding = None,
     output: Folder = _FOLDER,
     as_json: Json = False,
 ) -> None:

@@ -89,7 +89,7 @@ def test_spelling_writes_null_for_what_cannot_be_counted(tmp_path):
     ("arguments", "message"),
     [
         ("gpt train text -o ./text", "is an input"),
-        ("gpt train text -o gone/model", "folder that exists"),
+        ("gpt train text -o gone/model", "does not exist"),
         ("gpt train text -o model", "--encoding"),
         ("gpt train text -o model --encoding latin-1", "too short"),
         ("gpt train text -o model --preset huge", "no preset"),
