@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from hmmfix.model import HMM
 
 _KINDS: dict[str, Kind] = {"auto": "auto", "categorical": "symbols"}
+_WHOLE = ("auto", "poisson", "bernoulli")
 _MOST_STATES_LISTED = 12
 _REPORTED = "log_likelihood num_observations converged status family method starts starts_agreed aic bic"
 
@@ -46,6 +47,15 @@ def _unused_name(folder: Path, stem: str) -> Path:
     return next(name for name in names if not name.exists())
 
 
+def _refuse_minus_one(data: Dataset, values: Any) -> None:
+    """To the library a count or symbol of -1 is missing, but in a file it may well be meant."""
+    if (values == -1).any() and not (values % 1 > 0).any():
+        raise ValueError(
+            f"{data.place(int((values == -1).argmax()))}: -1 may be a value or a gap; pass --missing=-1 if it "
+            "is a gap, and otherwise --emission categorical or gaussian"
+        )
+
+
 def _family_arguments(data: Dataset, families: list[str]) -> dict[str, Any]:
     """Say what `hf.fit` cannot see in the codes: which columns hold labels."""
     if len(families) not in (1, len(data.columns)):
@@ -58,6 +68,8 @@ def _family_arguments(data: Dataset, families: list[str]) -> dict[str, Any]:
             raise ValueError(f"{data.source} was read as {data.reading.format}, and {family} takes numbers")
         if column.missing().all():
             raise ValueError(f"{data.source} has nothing to fit: every {column.name!r} is missing")
+        if column.alphabet is None and family in _WHOLE and data.reading.format != "npy":
+            _refuse_minus_one(data, column.values)
         by_column[column.name] = family if column.alphabet is None else "categorical"
     first = next(iter(by_column.values()))
     if len(by_column) == 1 or (len(families) == 1 and "categorical" not in by_column.values()):

@@ -68,12 +68,12 @@ def column(name: str, cells: Any, kind: Kind, reading: Reading, place: Place, do
         cells = pc.if_else(pc.is_nan(cells), pa.scalar(None, cells.type), cells)
     if kind != "labels" and is_number_type(cells) and not reading.missing:
         values = finite(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), place)
-        if kind != "symbols" or are_symbols(values):
+        if kind != "symbols" or _are_symbols(values, least=MISSING):
             return Column(name, values)
     cells = trimmed(cells, reading.missing or ())
     if kind == "symbols":
         with suppress(ValueError):
-            if are_symbols(values := numbers(cells, reading.decimal, place)):
+            if _are_symbols(values := numbers(cells, reading.decimal, place)):
                 return Column(name, values)
     elif kind == "numbers" or (kind == "auto" and _are_meant_as_numbers(cells)):
         return Column(name, numbers(cells, reading.decimal, place, doubt))
@@ -82,8 +82,8 @@ def column(name: str, cells: Any, kind: Kind, reading: Reading, place: Place, do
     return labels(name, cells)
 
 
-def are_symbols(values: np.ndarray) -> bool:
-    return not np.any((values < MISSING) | (values >= _LARGEST_SYMBOL) | (values > np.floor(values)))
+def _are_symbols(values: np.ndarray, least: int = 0) -> bool:
+    return not np.any((values < least) | (values >= _LARGEST_SYMBOL) | (values > np.floor(values)))
 
 
 def finite(values: np.ndarray, place: Place) -> np.ndarray:

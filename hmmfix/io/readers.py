@@ -71,7 +71,7 @@ def _format(source: Source, given: Reading, remembered: Reading) -> Format:
         raise ValueError(f"{source.name} is damaged: it does not begin as a {source.suffix} file does")
     if given.columns or given.group or given.order_by:
         return "table"
-    if given.words or remembered.format == "text":
+    if given.words is not None or remembered.format == "text":
         return "text"
     if _FASTA.match(source.head):
         return "fasta"
@@ -79,6 +79,8 @@ def _format(source: Source, given: Reading, remembered: Reading) -> Format:
     are_numbers = [bool(_NUMBER.fullmatch(token)) for token in re.findall(r"[^\s,;\[\]]+", body)[:1000]]
     if remembered.format == "table" and not all(are_numbers[:2]):
         return "table"
+    if given.lines and not re.search(r"\S[ \t,;]+\S", body):
+        return "text"  # Lines such as 1101 are sequences of digits, not of one number each.
     if remembered.format == "numbers" or sum(are_numbers) > max(len(are_numbers) / 2, 1):
         return "numbers"
     return "text"

@@ -107,6 +107,11 @@ def _with_columns_found(source: Source, cells: Cells, reading: Reading) -> Readi
                 f"{source.name} has no header, and 1,5 may be one number or two; "
                 "pass --vectors for two columns, or --format numbers --decimal , for one"
             )
+        if cells.separator and len(names) == 1 and pc.index(cells.table[0], names[0]).as_py() >= 0:
+            raise ValueError(
+                f"{source.name} begins with {names[0]!r}, which is also among its values; "
+                "name it with --column if it is the header, or else add a header"
+            )
         if not columns or (len(columns) > 1 and cells.has_header):
             raise ValueError(f"say which of the columns of {source.name} to model, with --column: {listed}")
     columns = tuple(map(find, columns))

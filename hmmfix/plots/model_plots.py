@@ -91,11 +91,12 @@ def plot_history(history: Sequence[Any]) -> Figure:
     """Draw the loss of a fit's `history`, with a colour for each phase."""
     figure, axis = new_figure(size=(7, 4))
     colours: dict[str, str] = {}
-    for phase, run in groupby(enumerate(history), key=lambda pair: pair[1].phase):
-        steps, losses = zip(*((step, record.loss) for step, record in run), strict=True)
+    points: list[tuple[int, float]] = []
+    for phase, run in groupby(history, key=lambda record: record.phase):
+        points = points[-1:] + [(record.step, record.loss) for record in run]
         label = None if phase in colours else plain_label(str(phase))
         colour = colours.setdefault(phase, PALETTE[len(colours) % len(PALETTE)])
-        axis.plot(steps, losses, color=colour, label=label, marker=".", markersize=4)
+        axis.plot(*zip(*points, strict=True), color=colour, label=label, marker=".", markersize=4)
     axis.set(xlabel="step", ylabel="loss (nats an observation)")
     axis.xaxis.set_major_locator(MaxNLocator(integer=True))
     axis.ticklabel_format(axis="y", useOffset=False)

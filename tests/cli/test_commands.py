@@ -200,12 +200,14 @@ def test_no_command_overwrites_its_input(hmmfix):
         ("decode dna.json x.fa --method viterbi --causal", "--causal needs"),
         ("predict dna.json --text ACZ", "position 3: 'Z'"),
         ("predict dna.json x.fa", "--sequence 'one'"),
+        ("fit spins.txt --states 2", "position 2: -1 may be a value or a gap"),
         ("fit x.fa --states 6:2", "a range like 2:6"),
         ("fit x.fa --states 2 -o no/m.json", "does not exist"),
         ("fit x.fa --states 2 --emission gaussian", "gaussian takes numbers"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(hmmfix, line, cause):
+    Path("spins.txt").write_text("1 -1 1")
     Path("n.txt").write_text("1 2.5 3")
     Path("lines.txt").write_text("ACG\nTTA\n")
     hmmfix(line, fails=cause)

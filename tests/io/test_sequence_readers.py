@@ -123,6 +123,7 @@ def test_lines_of_numbers_are_read_as_asked(file):
 
 def test_long_runs_of_digits_are_symbols(file):
     assert hf.read_data(file("31511624644664424531\n13216311641521336251\n")).reading.format == "text"
+    assert lists(hf.read_data(file("110\n10\n"), hf.Reading(lines=True))) == [list("110"), list("10")]
 
 
 def test_npy_shapes(tmp_path):

@@ -142,6 +142,8 @@ def test_columns_need_naming_only_where_there_is_a_choice(read):
     assert_sequences(read("1.5,2,3\n4,5,6\n", None), [[[1.5, 2, 3], [4, 5, 6]]])
     with pytest.raises(ValueError, match="--column: 'id', 'tag'"):
         read("id,tag\n1,a\n", None)
+    with pytest.raises(ValueError, match="also among its values"):
+        read("open\nclose\nopen\n", None)
     with pytest.raises(ValueError, match="may be a header"):
         read("0\n1.5\n2.5\n", None)
 
@@ -149,6 +151,11 @@ def test_columns_need_naming_only_where_there_is_a_choice(read):
 def test_numbers_order_rows_by_value_to_the_last_digit(read):
     assert_sequences(read("t,x\n10,1\n9,2\n9.5,3\n", "x", order_by="t"), [[2, 3, 1]])
     assert_sequences(read(f"t,x\n{10**18 + 1},1\n{10**18},2\n", "x", order_by="t"), [[2, 1]])
+
+
+def test_small_whole_numbers_are_their_own_symbols_and_others_are_labels(read):
+    assert_sequences(read("x\n1\n6\n", "x", kinds=["symbols"]), [[1, 6]])
+    assert_sequences(read("x\n1\n-1\n", "x", kinds=["symbols"]), [["1", "-1"]])
 
 
 def test_labels_that_differ_only_in_case_are_pointed_out(read):

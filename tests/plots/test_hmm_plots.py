@@ -1,13 +1,12 @@
 """The plots draw the numbers that they are given."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from matplotlib.colors import to_rgb
 
 import hmmfix as hf
 from hmmfix import plots
+from hmmfix.learn.result import Record
 from hmmfix.plots.style import PALETTE
 
 
@@ -52,10 +51,12 @@ def test_a_model_is_drawn_with_its_labels_as_text(tmp_path):
 
 def test_a_history_has_a_line_for_each_phase():
     records = [("unrolled", 3.0), ("unrolled", 2.0), ("exact", 1.5)]
-    (axis,) = plots.plot_history([SimpleNamespace(phase=phase, loss=loss) for phase, loss in records]).axes
+    (axis,) = plots.plot_history(
+        [Record(phase, step, loss) for step, (phase, loss) in enumerate(records)]
+    ).axes
     assert {line.get_label(): list(line.get_ydata()) for line in axis.lines} == {
         "unrolled": [3, 2],
-        "exact": [1.5],
+        "exact": [2, 1.5],
     }
 
 

@@ -1,0 +1,93 @@
+"""Time whole commands as a user runs them, with their peak memory.
+
+python benchmarks/command_line.py [CASE ...]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import chdir
+from pathlib import Path
+
+GENOME = {
+    "initial": [0.5, 0.5],
+    "transition": [[0.9998, 0.0002], [0.0002, 0.9998]],
+    "emission": [[0.27, 0.21, 0.2, 0.32], [0.25, 0.25, 0.3, 0.2]],
+    "alphabet": "ACGT",
+}
+SERIES = GENOME | {"emission": {"family": "gaussian", "means": [0.25, 0.75], "covariances": [0.05, 0.05]}}
+del SERIES["alphabet"]
+# A child's peak memory starts from its parent's, so this process stays small and imports no NumPy.
+BASES = bytes(b"ACGT"[byte % 4] for byte in range(256))
+
+
+def write_fasta(megabytes: float, bases_a_record: int | None = None) -> str:
+    """Write random bases, 60 to a line, as one record or many."""
+    lines, every = int(megabytes * 1e6 / 61), (bases_a_record or sys.maxsize) // 60
+    with open("data.fa", "wb") as file:
+        for line in range(lines):
+            file.write(b">record%d\n" % (line // every) * (line % every == 0))
+            file.write(os.urandom(60).translate(BASES) + b"\n")
+    return "score genome.json data.fa"
+
+
+def write_csv(rows: int) -> str:
+    with open("data.csv", "w") as file:
+        file.write("user,time,value\n")
+        file.writelines(f"user{row % 1000},{row},{row * 0.618034 % 1:.4f}\n" for row in range(rows))
+    return "decode series.json data.csv --column value --group user --order-by time -o decoded.csv"
+
+
+CASES: dict[str, Callable[[], str]] = {
+    "help": lambda: "--help",
+    "small": lambda: write_fasta(0.05),
+    "demo": lambda: "demo",
+    "fasta-20mb": lambda: write_fasta(20),
+    "fasta-200mb": lambda: write_fasta(200),
+    "reads-200mb": lambda: write_fasta(200, bases_a_record=300),
+    "csv-5m-rows": lambda: write_csv(5_000_000),
+}
+
+
+def run(command: str, cache: Path) -> tuple[float, float]:
+    """Return a command's seconds and peak megabytes."""
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+    arguments = [sys.executable, "-m", "hmmfix", *command.split()]
+    with open("log", "w") as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(arguments, stdout=log, stderr=log, env=environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+    if status:
+        sys.exit(f"hmmfix {command} failed:\n{Path('log').read_text()}")
+    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="runs after the first, of which the best counts"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"there is no case {min(unknown)}")
+    print("| case | first run, s | repeated, s | peak memory, MB |\n|---|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        Path("genome.json").write_text(json.dumps(GENOME))
+        Path("series.json").write_text(json.dumps(SERIES))
+        for name in arguments.cases or CASES:
+            command = CASES[name]()
+            runs = [run(command, Path(folder, f"cache-{name}")) for _ in range(1 + arguments.repeats)]
+            seconds, peaks = zip(*runs, strict=True)
+            best = f"{min(seconds[1:]):.2f}" if arguments.repeats else ""
+            print(f"| {name} | {seconds[0]:.2f} | {best} | {max(peaks):,.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""`fit`, the recipes and the demo, on generated files whose hidden states are known."""
+
+import csv
+import re
+from collections import Counter
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hmmfix as hf
+from hmmfix.cli import demo
+from tests import reference
+
+RECIPES = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
+STATES = np.arange(400) // 50 % 2
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def follow(hmmfix, title):
+    """Run a recipe's commands as they are written, and return their results."""
+    block = re.search(rf"## {title}\n.*?```sh\n(.*?)```", RECIPES, re.DOTALL)[1]
+    return [hmmfix(line.removeprefix("hmmfix ")) for line in block.splitlines()]
+
+
+def column(path, name):
+    return [row[name] for row in csv.DictReader(Path(path).read_text().splitlines())]
+
+
+def assert_recovered(states):
+    agreement = np.mean(np.array(states, int) == STATES)
+    assert max(agreement, 1 - agreement) > 0.95
+
+
+def test_every_recipe_is_tested():
+    assert RECIPES.count("```sh") == len([name for name in globals() if name.endswith("_recipe")])
+
+
+def test_the_genome_recipe(hmmfix, rng):
+    Path("genome.fa").write_text(
+        ">chr1\n" + "".join(rng.choice(list(("AAATTtCGN", "CCcGGGATN")[s])) for s in STATES)
+    )
+    follow(hmmfix, "A genome")
+    start, end, state = np.loadtxt("segments.bed", int, usecols=(1, 2, 3)).T
+    assert_recovered(np.repeat(state, end - start))
+
+
+def test_the_series_recipe(hmmfix, rng):
+    np.savetxt("counts.txt", rng.poisson(np.array([10, 25])[STATES]), "%d")
+    fitted, *_ = follow(hmmfix, "A numeric series")
+    assert re.findall(r"(?m)^([* ]) +(\d) +-\d+\.\d\d ", fitted.out) == [(" ", "1"), ("*", "2"), (" ", "3")]
+    assert_recovered(column("counts.csv", "state"))
+    hmmfix("fit counts.txt --states 2", fails="--emission")
+
+
+def test_the_event_log_recipe(hmmfix, rng):
+    times = np.datetime64("2025-03-01T09:00") + np.arange(400)
+    events = [rng.choice((["search", "view", "log in"], ["view", "buy", ""])[s]) for s in STATES]
+    seconds, shuffled = rng.normal(5 + 4 * STATES), rng.permutation(400)
+    rows = [f"user{i // 100},{times[i]},{events[i]},{seconds[i]:.2f}\n" for i in shuffled]
+    Path("events.csv").write_text("user,time,event,seconds\n" + "".join(rows))
+    fitted, *_ = follow(hmmfix, "An event log")
+    assert "4 sequences, 400 observations" in fitted.err and "categorical x gaussian" in fitted.err
+    assert_recovered(np.array(column("decoded.csv", "state"))[shuffled.argsort()])
+    total = np.array(column("surprise.csv", "log_likelihood"), float).sum()
+    assert float(fitted.out.split()[1]) == pytest.approx(total, abs=1e-2)
+    # The model's columns have names, so it finds them in a file that orders them otherwise.
+    Path("new.csv").write_text("Seconds;Event;Time;User\n9,5;buy;01.03.2025;x\n")
+    assert hmmfix("score events.safetensors new.csv --json")["num_observations"] == 1
+
+
+@pytest.fixture
+def book(hmmfix, rng):
+    text = "".join(rng.choice(list(("oooo f", "tttt h")[s])) for s in STATES)
+    Path("book.txt").write_text(text)
+    return text
+
+
+def test_the_text_recipe(hmmfix, book):
+    _, scored, _, sampled = follow(hmmfix, "A text")
+    model = hf.load("book.safetensors")
+    logs = reference.symbol_logs(model.emission.probs, [sorted(set(book)).index(letter) for letter in book])
+    expected = reference.forward_backward(model.initial, model.transition, logs).log_likelihood
+    assert (scored["log_likelihood"], scored["num_observations"]) == (pytest.approx(expected), 400)
+    assert set(sampled.out[:-1]) == set(book) and len(sampled.out) == 301
+
+
+def test_fit_never_replaces_a_model_unasked_or_with_half_a_fit(hmmfix, book, monkeypatch):
+    Path("book.safetensors").write_text("precious")
+    fitted = hmmfix("fit book.txt --states 2 --json --plot history.svg")
+    assert fitted["model"] == "book-2.safetensors"
+    scored = hmmfix("score book-2.safetensors book.txt --json")
+    assert (fitted["log_likelihood"], fitted["num_observations"]) == (
+        pytest.approx(scored["log_likelihood"]),
+        400,
+    )
+
+    fit = hf.fit
+    monkeypatch.setattr(
+        hf, "fit", lambda *given, **options: replace(fit(*given, **options), status="interrupted")
+    )
+    hmmfix("fit book.txt --states 2 -o book.safetensors", status=130)
+    assert Path("book.safetensors").read_text() == "precious"
+    assert hf.load("book-interrupted.safetensors").num_states == 2
+
+
+def test_the_demo_reports_losses_on_text_that_it_did_not_train_on(hmmfix):
+    training, held_out = demo.english()
+    assert np.mean([held_out[i : i + 80] in training for i in range(0, len(held_out), 400)]) < 0.1
+    out = hmmfix("demo --states 2 --characters 10000").out
+    unigram, bigram, hmm = map(float, re.findall(r"(?m)^(?:\w+gram|HMM, 2 states) +(\S+)$", out))
+    pairs, singles = Counter(pairwise(training[:10_000])), Counter(training[: 10_000 - 1])
+    terms = [(pairs[a, b] + 0.1) / (singles[a] + 2.7) for a, b in pairwise(held_out)]
+    assert bigram == pytest.approx(-np.log(terms).mean(), abs=1e-3)
+    assert bigram < hmm < unigram
+    assert "million symbols a second" in out and "baseline" in out
