@@ -26,20 +26,25 @@ class Backward(NamedTuple):
 
 @dataclass(frozen=True)
 class _OverGuess(Verb):
-    """A verb that reads a guess from `by_step`, and marks in `by_row` the rows where it is not finite."""
+    """A verb that reads a guess from `by_step`, and returns NaN in `by_row` where it is not finite."""
 
     exact = False
 
-    def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> Any:
+    def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> tuple[Any, Array]:
+        """Return the outputs, and a number for each row that every step's guess has flowed into."""
         raise NotImplementedError
 
     def run(self, tile: Tile) -> Result:
         algebra, tables, given = tile.algebra, inputs.tables(tile.model), tile.rows.by_step
-        active = jnp.arange(len(tile.obs), dtype=jnp.int32)[None] < tile.rows.lengths[:, None]
-        guess = jnp.where(active[..., None], given.astype(tile.dtype), 0)
-        mu = tables.start(algebra, len(given))[None]
-        rho = jnp.concatenate([mu, algebra.arrange(guess[:, :-1].swapaxes(0, 1))])
-        return Result(by_step=self.solve(tile, tables, rho), by_row=jnp.sum(guess * 0, (1, 2)))
+        lengths = tile.rows.lengths
+        is_read = jnp.arange(1, len(tile.obs), dtype=jnp.int32)[:, None] < lengths[None]
+        guess = jnp.where(is_read[..., None], given[:, :-1].swapaxes(0, 1).astype(tile.dtype), 0)
+        rho = jnp.concatenate([tables.start(algebra, len(given))[None], algebra.arrange(guess)])
+        outputs, witness = self.solve(tile, tables, rho)
+        # Looking at what came out saves a pass over the guess. Only its last step is never read.
+        last = jnp.take_along_axis(given, lengths[:, None, None] - 1, 1, mode="clip").sum((1, 2))
+        is_finite = jnp.isfinite(witness) & (jnp.isfinite(last.astype(tile.dtype)) | (lengths == 0))
+        return Result(by_step=outputs, by_row=jnp.where(is_finite, 0, jnp.nan))
 
     def output_width(self, model: HMM) -> int:
         return model.num_states
@@ -49,22 +54,24 @@ class _OverGuess(Verb):
 class _SolveBackward(_OverGuess):
     name = "`y`"
 
-    def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> Backward:
+    def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> tuple[Backward, Array]:
         algebra, f = tile.algebra, tile.rows.by_row.astype(tile.dtype)
         shape, level, u = dual.solve_backward(
             algebra, tables, tile.obs, rho, algebra.arrange(f), tile.rows.lengths
         )
         y = jnp.concatenate([algebra.arrange(shape) + level[..., None], f[None]])
         at_end = jnp.arange(len(y), dtype=jnp.int32)[:, None] == tile.rows.lengths[None]
-        return Backward(tile.by_step(jnp.where(at_end[..., None], f[None], y)), tile.by_step(u))
+        y = jnp.where(at_end[..., None], f[None], y)
+        return Backward(tile.by_step(y), tile.by_step(u)), level[0]
 
 
 @dataclass(frozen=True)
 class _ApplyMap(_OverGuess):
     name = "N(beliefs)"
 
-    def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> Array:
-        return tile.by_step(tile.algebra.arrange(dual.apply_map(tile.algebra, tables, tile.obs, rho)))
+    def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> tuple[Array, Array]:
+        nu = tile.algebra.arrange(dual.apply_map(tile.algebra, tables, tile.obs, rho))
+        return tile.by_step(nu), nu[-1, :, 0]
 
 
 def _run(verb: _OverGuess, model: HMM, batch: Batch, beliefs: Any, **more: Any) -> Any:
@@ -76,15 +83,20 @@ def _run(verb: _OverGuess, model: HMM, batch: Batch, beliefs: Any, **more: Any) 
     for group, guess, result in zip(batch.groups, guesses, answer.results, strict=True):
         if is_traced(result):
             result = result._replace(by_step=_spoil(result.by_step, jnp.isnan(result.by_row)))
-        elif len(rows := np.flatnonzero(np.isnan(result.by_row))):
-            values = np.asarray(guess[rows[0]])
-            step, state = np.argwhere(~(abs(values) <= np.finfo(model.dtype).max))[0]
-            raise ValueError(
-                f"sequence {group.numbers[rows[0]]}, position {step}: beliefs holds {values[step, state]}, "
-                f"but it must be finite in {model.dtype}"
-            )
+        else:
+            for row in np.flatnonzero(np.isnan(result.by_row)):
+                _require_finite(np.asarray(guess[row, : group.lengths[row]]), group.numbers[row], model.dtype)
         results.append(result)
     return answer._replace(results=results).by_step
+
+
+def _require_finite(guess: np.ndarray, sequence: int, dtype: np.dtype) -> None:
+    if len(wrong := np.argwhere(~(abs(guess) <= np.finfo(dtype).max))):
+        step, state = wrong[0]
+        raise ValueError(
+            f"sequence {sequence}, position {step}: beliefs holds {guess[step, state]}, "
+            f"but it must be finite in {dtype}"
+        )
 
 
 def _spoil(outputs: Any, rows: Array) -> Any:

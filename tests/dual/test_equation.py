@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -104,8 +106,13 @@ def test_gradients_by_the_guess_and_the_terminal_match_the_definition():
 def test_bad_input_is_named_or_under_a_trace_gives_nan():
     parameters, z, rho, f = example()
     model, spoiled = hf.HMM(*parameters), np.where(np.arange(STEPS)[:, None] == 5, np.inf, rho)
-    with pytest.raises(ValueError, match="sequence 0, position 5: beliefs holds inf"):
-        hf.dual.apply_map(model, z, spoiled)
+    for step, value in itertools.product(range(STEPS), (np.inf, np.nan)):
+        guess, message = rho.copy(), f"sequence 0, position {step}: beliefs holds {value}"
+        guess[step, 1] = value
+        with pytest.raises(ValueError, match=message):
+            hf.dual.apply_map(model, z, guess)
+        with pytest.raises(ValueError, match=message):
+            hf.dual.solve_backward(model, z, guess, f)
     with pytest.raises(ValueError, match=r"beliefs must have shape \(12, 3\)"):
         hf.dual.apply_map(model, z, rho[1:])
     with pytest.raises(ValueError, match=r"terminal must have shape \(3,\)"):
