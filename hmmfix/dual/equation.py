@@ -84,7 +84,7 @@ def _run(verb: _OverGuess, model: HMM, batch: Batch, beliefs: Any, **more: Any) 
         if is_traced(result):
             result = result._replace(by_step=_spoil(result.by_step, jnp.isnan(result.by_row)))
         else:
-            for row in np.flatnonzero(np.isnan(result.by_row)):
+            for row in np.flatnonzero(np.isnan(result.by_row)).tolist():
                 _require_finite(np.asarray(guess[row, : group.lengths[row]]), group.numbers[row], model.dtype)
         results.append(result)
     return answer._replace(results=results).by_step
