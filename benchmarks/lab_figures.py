@@ -35,7 +35,9 @@ def publish_table(name: str, header: Iterable[str], rows: Iterable[Iterable[obje
     print(table, flush=True)
     page = DOCS / "transformer-lab.md"
     marked = rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
-    text = re.sub(marked, lambda _: f"\n{table}\n", page.read_text(encoding="utf-8"))
+    text = re.sub(marked, lambda _: f"\n{table}\n", page.read_text(encoding="utf-8"), count=1)
+    if table not in text:
+        raise SystemExit(f"{page} has lost its marks <!-- {name} --> and <!-- end -->")
     with atomic(page) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
@@ -107,7 +109,8 @@ def report_waves(
             if model is last:
                 publish_figure(name, figure)
     rows = [
-        [label, *(f"{column[row]:.3g}" for column in measures.values())] for row, label in enumerate(LABELS)
+        [label, *(f"{column[row]:.3g}".replace("nan", "too rare") for column in measures.values())]
+        for row, label in enumerate(LABELS)
     ]
     publish_table(
         "waves", ["Measure", *(f"{step:,} steps" if step else "Untrained" for step in measures)], rows
