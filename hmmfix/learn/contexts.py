@@ -10,6 +10,8 @@ from hmmfix.learn.clusters import k_means, nearest
 from hmmfix.learn.windows import MANY_STATES
 
 _NEIGHBOURS = 48
+# With this many states a class, EM finds better uses for them from random shares than two symbols give.
+_LEFT_TO_EM = 4
 
 
 def pair_counts(first: np.ndarray, second: np.ndarray, rows: int, columns: int) -> np.ndarray:
@@ -36,16 +38,18 @@ def states_by_context(rng: np.random.Generator, symbols: np.ndarray, states: int
     size, coarse = int(symbols.max()) + 1, _coarse(symbols)
     earlier, later = np.roll(coarse, 1), np.roll(coarse, -1)
     company = np.hstack([pair_counts(symbols, near, size, _NEIGHBOURS) for near in (earlier, later)])
-    share = 1 if states <= 4 else rng.uniform(0.5, 1) if states <= MANY_STATES else rng.uniform(0.45, 0.6)
+    share = 1 if states <= 4 else rng.uniform(0.5, 1) if states <= MANY_STATES else rng.uniform(0.33, 0.42)
     used, count = len(np.unique(symbols)), int(np.ceil(share * states))
     classes = symbols if count >= used else _cluster(rng, company, count)[symbols]
     classes = np.unique(classes, return_inverse=True)[1]
 
-    claims = np.bincount(classes) ** 0.7
+    claims = np.bincount(classes) ** 0.6
     copies = np.ones(len(claims), int)
     for _ in range(states - len(claims)):
         copies[np.argmax(claims / (copies + 0.5))] += 1
     assigned = (np.cumsum(copies) - copies)[classes]
+    if states > _LEFT_TO_EM * len(claims):
+        return assigned + rng.integers(copies[classes])
     histories = earlier * _NEIGHBOURS + np.roll(coarse, 2)
     for group in np.flatnonzero(copies > 1):
         places = np.flatnonzero(classes == group)

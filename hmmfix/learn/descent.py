@@ -68,7 +68,7 @@ class Descent(Stochastic):
 
     @property
     def static(self) -> tuple[Space, Any]:
-        return self.problem.space, self.problem.settings.optimizer or default_optimizer(self.updates)
+        return self.problem.space, self.problem.settings.optimizer or default_optimizer(len(self.batches))
 
     def learn(self, pool: Pool, index: np.ndarray, update: int) -> tuple[Pool, np.ndarray]:
         if not update:

@@ -22,8 +22,8 @@ from hmmfix.model import HMM
 # In units of the data's spread. A variance within `_NEAR` times its floor has collapsed.
 VARIANCE_FLOOR = 1e-10
 _NEAR = 4
-# So has one that rests on fewer points than this, and is under this share of the typical variance.
-_FEW_POINTS, _SHARP = 10, 0.01
+# So has one that rests on few points, is under this share of the typical variance, and lies within another.
+_FEW_POINTS, _SHARP = 10, 0.1
 
 
 class Units(NamedTuple):
@@ -163,7 +163,8 @@ def collapses(emission: Emission, visits: Any) -> Any:
             few += means.shape[1]
         variances = variances.reshape(means.shape)
         typical = (weights * variances).sum(0, keepdims=True) / weights.sum()
-        is_chance = (weights < few) & (variances < _SHARP * typical)
+        is_within = ((means[:, None] - means[None]) ** 2 < 16 * variances[None]).all(-1)
+        is_chance = (weights < few) & (variances < _SHARP * typical) & (is_within.sum(1, keepdims=True) > 1)
         is_floored = variances < _NEAR * moments.least_variance(VARIANCE_FLOOR, means)
         total += ((is_chance | is_floored) & (weights > 1e-3)).sum()
     return total

@@ -70,12 +70,10 @@ class Stage:
         """Return the next pool, or None if there is nothing more to do."""
         raise NotImplementedError
 
-    def update(self, thetas: np.ndarray, counts: np.ndarray) -> space.Step:
-        problem = self.problem
+    def update(self, thetas: np.ndarray, counts: np.ndarray, extra: space.Extra | None = None) -> space.Step:
+        problem, lanes = self.problem, self.expectation.lanes
         function = space.gradient if problem.by_gradient else space.em_update
-        return space.in_lanes(
-            function, problem.space, self.expectation.lanes, (thetas, counts), problem.extra
-        )
+        return space.in_lanes(function, problem.space, lanes, (thetas, counts), extra or problem.extra)
 
     def moved(self, pool: Pool, thetas: np.ndarray) -> Pool:
         """Return the pool at `thetas`, after one E-step there."""

@@ -22,6 +22,8 @@ from hmmfix.model import HMM
 # Counts shared out over each row. They keep every outcome possible, and cost at most as many nats.
 _CHAIN_SMOOTHING = 1e-6
 _EMISSION_SMOOTHING = 1e-4
+# With many states, held-out data meets many unseen transitions: the counts grow to this share of the data.
+_SMOOTHING_OF_MANY = 5e-5
 _CHECKED_AT_ONCE = 1 << 22
 
 
@@ -39,7 +41,7 @@ class Problem:
             self.template = settings.start
         self.whole_batch = engine.read(self.template, obs, lengths)._replace(wants_jax=False)
         self.batch = restrict(self.whole_batch) if restrict else self.whole_batch
-        given = Windows.cut(self.batch, 512 if d <= MANY_STATES else 256)
+        given = Windows.cut(self.batch, 512 if d <= MANY_STATES else 64)
         seen = self._count_seen(given)
         self.num_observations = int(seen.sum())
         if not self.num_observations:
@@ -62,7 +64,7 @@ class Problem:
         self.by_gradient = settings.method == "gradient" or not self.base.emission.has_m_step
         self._check_method()
         self.space = Space.of(self.base, settings.frozen_parts, settings.stationary, self.by_gradient)
-        self.extra = _extra(settings.prior or Prior(), d)
+        self.extra = _extra(settings.prior or Prior(), d, self.num_observations)
 
     @property
     def is_symbolic(self) -> bool:
@@ -160,11 +162,13 @@ def _inspect(emission: Emission, values: Any, lengths: Any) -> Any:
     return (emission.invalid(values) & active).any(), emission.observed(emission.blank(values, active)).sum(1)
 
 
-def _extra(prior: Prior, d: int) -> Extra:
+def _extra(prior: Prior, d: int, observations: int) -> Extra:
+    more = _SMOOTHING_OF_MANY * observations / d * (d > MANY_STATES)
+    each = (_CHAIN_SMOOTHING + more) / d
     return Extra(
-        prior.counts("initial", (d,)) + _CHAIN_SMOOTHING / d,
-        prior.counts("transition", (d, d)) + prior.counts("sticky", ()) * np.eye(d) + _CHAIN_SMOOTHING / d,
-        *np.float64([prior.counts("emission", ()), _EMISSION_SMOOTHING, families.VARIANCE_FLOOR]),  # type: ignore[misc]
+        prior.counts("initial", (d,)) + each,
+        prior.counts("transition", (d, d)) + prior.counts("sticky", ()) * np.eye(d) + each,
+        *np.array([prior.counts("emission", ()), _EMISSION_SMOOTHING + more, families.VARIANCE_FLOOR]),
     )
 
 

@@ -27,7 +27,6 @@ _POLISH = 2e11
 _PASSES_A_START = 40
 _GENERATIONS = 8
 _MINI_BATCH = 1 << 14
-_EPOCHS = 28
 _DESCENT_UPDATES = 500
 
 
@@ -65,8 +64,10 @@ class Schedule:
         algebra = Scaled(
             np.dtype("f4" if is_single else "f8"), ladder.paths_last(problem.base), self._is_sparse
         )
-        count, most = len(windows.lengths), (32 if d > 8 else 64) * (1 if plan.on_cpu() else 16)
-        most = max(most, (1 << 13) // windows.values.shape[1])
+        count, length = windows.values.shape[:2]
+        # Noise helps many states out of local optima, so their tile is also a small mini-batch.
+        steps = (2048 if d <= 128 else 4096) if d > MANY_STATES else 16384 if d > 8 else 32768
+        most = min(steps // length, 256) * (1 if plan.on_cpu() else 16)
         rows = round_up(-(-count // -(-count // most)), 4)
         lanes = 1 if self.is_given else int(np.clip(round_up(128 // (rows * d)), 1, 16))
         verb = verbs.Gradient() if problem.by_gradient else verbs.Expect()
@@ -109,7 +110,7 @@ class Schedule:
         if self.method in ("gradient", "unrolled"):
             return self._descent()
         if self.method == "stepwise":
-            count = self.settings.starts or int(np.clip(_SEARCH / self._cost(problem.windows), 1, 8))
+            count = self.settings.starts or int(np.clip(_SEARCH / self._cost(problem.windows), 1, 4))
             return [Begin("start", problem, self._glimpse, count), *self._stepwise("stepwise", "polish")]
         count = self._starts(self.sample, 4, 32 if self.states <= 3 else 64)
         return [Begin("start", problem, self.sample, count), *self._baum_welch("search", "polish", count)]
@@ -148,20 +149,24 @@ class Schedule:
     def _finish(self, phase: str, passes: int) -> list[Stage]:
         return [kind(phase, self.problem, self.whole, passes) for kind in (Polish, Verify)]
 
-    def _batch(self, steps: int) -> int:
-        return max(steps // self.problem.windows.values.shape[1], 1)
+    def _even_batches(self, steps: int) -> np.ndarray:
+        count, length = self.problem.windows.values.shape[:2]
+        return np.full(self.settings.max_iterations or _DESCENT_UPDATES, np.clip(steps // length, 1, count))
+
+    def _growing_batches(self) -> np.ndarray:
+        """Mini-batches that grow from one tile (two, if one is work enough for a core) to eight."""
+        count, rows = len(self.problem.windows.lengths), self.whole.rows
+        least = 1 + (self.states > 128)
+        tiles = np.clip(np.clip(self.states / 8, 12, 22) * count / rows, 300, max(10_000, 2 * count / rows))
+        sizes = [size for size in (1, 2, 4, 8) if size >= least]
+        batches = np.repeat(sizes, [int(tiles / len(sizes) / size) for size in sizes]) * rows
+        if most := self.settings.max_iterations:
+            batches = batches[np.linspace(0, len(batches) - 1, most).astype(int)]
+        return np.minimum(batches, count)
 
     def _stepwise(self, phase: str, polish: str) -> list[Stage]:
         problem, whole = self.problem, self.whole
-        batch = -(-self._batch(_MINI_BATCH) // whole.rows) * whole.rows
-        an_epoch = -(-len(problem.windows.lengths) // batch)
-        updates = self.settings.max_iterations or int(
-            np.clip(_EPOCHS * an_epoch, 300, max(4000, 2 * an_epoch))
-        )
-        stages: list[Stage] = [
-            Stepwise(phase, problem, whole, updates, batch),
-            Carry(phase, problem, whole, 1),
-        ]
+        stages = [Stepwise(phase, problem, whole, self._growing_batches()), Carry(phase, problem, whole, 1)]
         if self.settings.polish:
             passes = self._polish_passes(_SEARCH if self._is_large else _POLISH, 3)
             stages += self._repairs(polish, whole, 4) + self._finish(polish, passes)
@@ -171,18 +176,18 @@ class Schedule:
         from hmmfix.learn import descent  # Importing optax takes as long as a small fit.
 
         problem, whole, settings = self.problem, self.whole, self.settings
-        updates, count = settings.max_iterations or _DESCENT_UPDATES, self._starts(self._glimpse, 4, 32)
+        count = self._starts(self._glimpse, 4, 32)
         stages: list[Stage] = [Begin("start", problem, self._glimpse, count)]
         if self.method == "gradient":
-            batch = -(-self._batch(_MINI_BATCH) // whole.rows) * whole.rows
+            batches = self._even_batches(max(_MINI_BATCH, whole.rows * whole.windows.values.shape[1]))
             stages += [
-                descent.Descent("gradient", problem, whole, updates, batch),
+                descent.Descent("gradient", problem, whole, batches),
                 Carry("gradient", problem, whole, 1),
             ]
             finish = descent.QuasiNewton("polish", problem, whole, self._polish_passes(_SEARCH, 20))
             return stages + [finish] * settings.polish
         stages += [Carry("start", problem, self._glimpse, settings.starts or 1 + 3 * (self.states <= 8))]
-        stages += [descent.Unrolled("unrolled", problem, whole, updates, self._batch(_MINI_BATCH // 4))]
+        stages += [descent.Unrolled("unrolled", problem, whole, self._even_batches(_MINI_BATCH // 4))]
         if not settings.polish:
             return [*stages, Carry("", problem, whole, 1)]
         if self._is_large:

@@ -73,7 +73,8 @@ class _Guesser:
 
     def _counted_moves(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
         counts = pair_counts(before, after, self.states, self.states) + 1e-3
-        return 0.9 * counts / counts.sum(1, keepdims=True) + 0.1 * self._random_moves()
+        counts *= np.exp(self.rng.normal(size=counts.shape) * np.log(self.states) / 6)
+        return 0.8 * counts / counts.sum(1, keepdims=True) + 0.2 * self._random_moves()
 
     def by_stretches(self, places: np.ndarray, turn: int) -> tuple[np.ndarray, np.ndarray]:
         longest = max(min(len(self.steps) / (4 * self.states), 4096), 2)
@@ -98,7 +99,7 @@ class _Guesser:
         """Return the statistics of start `number`."""
         problem, states = self.problem, self.states
         turn, kind = divmod(number, 4)
-        if problem.is_symbolic and (kind == 0 if states <= MANY_STATES else kind != 1):
+        if problem.is_symbolic and (kind == 0 if states <= MANY_STATES else kind != 3):
             symbols = self.steps[self.steps >= 0].astype(int)
             symbols = symbols[: max(1 << 15, 2048 * states)]
             guess = states_by_context(self.rng, symbols, states)
