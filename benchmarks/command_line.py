@@ -57,6 +57,8 @@ CASES: dict[str, Callable[[], str]] = {
 def run(command: str, cache: Path) -> tuple[float, float]:
     """Return a command's seconds and peak megabytes."""
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+    # Python keeps its bytecode as in any installation, but in the scratch folder.
+    environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(cache.parent / "bytecode")}
     arguments = [sys.executable, "-m", "hmmfix", *command.split()]
     with open("log", "w") as log:
         start = time.perf_counter()
@@ -81,6 +83,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         Path("genome.json").write_text(json.dumps(GENOME))
         Path("series.json").write_text(json.dumps(SERIES))
+        for command in (write_fasta(0.001), write_csv(10)):
+            run(command, Path(folder, "warm-up"))
         for name in arguments.cases or CASES:
             command = CASES[name]()
             runs = [run(command, Path(folder, f"cache-{name}")) for _ in range(1 + arguments.repeats)]

@@ -1,5 +1,6 @@
 """The command line. Commands import the library when they run, so `--help` answers without JAX."""
 
+import gc
 import os
 import sys
 import warnings
@@ -59,7 +60,11 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     use_compilation_cache()
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-    sys.exit(run(sys.argv[1:]))
+    # A short command would spend a good part of its time collecting among JAX's modules, most of all at exit.
+    gc.set_threshold(50_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 for _command in (

@@ -1,6 +1,7 @@
 """`hmmfix decode`: the hidden states behind a file."""
 
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -31,6 +32,7 @@ def decode(
     segments: Annotated[bool, Option("--segments", help="A row for each run of one state.")] = False,
     plot: Plot = None,
     sequence: Annotated[str | None, Option(help="The sequence to plot; by default the longest.")] = None,
+    span: Annotated[str, Option(help="The positions to plot, such as 1000:1200; by default all.")] = ":",
     unknown_as_missing: UnknownAsMissing = False,
     as_json: Json = False,
 ) -> None:
@@ -48,6 +50,7 @@ def decode(
     check_outputs([model, data], output, plot)
     hmm, dataset, (values, num_observations) = read_with_model(model, data, reading, unknown_as_missing)
     plotted = pick_sequence(dataset, sequence)
+    positions = _positions(span, int(dataset.lengths[plotted]))
 
     posteriors = None
     if causal:
@@ -69,7 +72,7 @@ def decode(
     if output is not None or not as_json:
         writers.write_table(output, parts)
     if plot is not None:
-        _plot(plot, dataset, plotted, hmm.num_states, columns["state"], posteriors)
+        _plot(plot, dataset, plotted, positions, hmm.num_states, columns["state"], posteriors)
     if written := [str(path) for path in (output, plot) if path is not None]:
         note(f"wrote {' and '.join(written)}")
     if as_json:
@@ -78,11 +81,23 @@ def decode(
         print_json({**total, "num_observations": num_observations, **table})
 
 
-def _plot(file: Path, data: Any, index: int, num_states: int, path: Any, posteriors: Any) -> None:
+def _positions(span: str, length: int) -> range:
+    ends = re.fullmatch(r"(\d*)[:-](\d*)", span.replace(",", ""))
+    if not ends or not (positions := range(length)[int(ends[1] or 0) : int(ends[2] or length)]):
+        raise ValueError(
+            f"--span is {span!r}, but it must be START:END within the sequence's {length:,} steps"
+        )
+    return positions
+
+
+def _plot(
+    file: Path, data: Any, index: int, positions: range, num_states: int, path: Any, posteriors: Any
+) -> None:
     from hmmfix import plots
     from hmmfix.io.dataset import stack
 
-    steps, title = slice(*data.bounds[index : index + 2]), data.names[index]
+    first, title = data.bounds[index], data.names[index]
+    steps = slice(first + positions.start, first + positions.stop)
     if data.reading.group:
         title = f"{data.reading.group} {title}"
     figure = plots.plot_states(
@@ -93,5 +108,6 @@ def _plot(file: Path, data: Any, index: int, num_states: int, path: Any, posteri
         alphabet=[column.alphabet for column in data.columns],
         names=[column.name for column in data.columns],
         title=title,
+        start=positions.start,
     )
     plots.save_figure(figure, file)

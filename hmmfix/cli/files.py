@@ -60,8 +60,7 @@ def tell_what_was_read(data: Dataset, num_observations: int | None = None) -> No
     ]
     kind = f"{data.reading.molecule} FASTA" if data.reading.format == "fasta" else data.reading.format
     missing = f"{data.num_steps - num_observations:,} missing"
-    if len(columns) > 1:
-        gaps = sum(int(column.missing().sum()) for column in data.columns)
+    if len(columns) > 1 and (gaps := sum(int(column.missing().sum()) for column in data.columns)):
         missing += f" wholly ({counted(gaps, 'empty cell')})"
     note(
         f"read {data.source} as {kind}: "

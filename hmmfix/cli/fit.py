@@ -51,8 +51,8 @@ def _refuse_minus_one(data: Dataset, values: Any) -> None:
     """To the library a count or symbol of -1 is missing, but in a file it may well be meant."""
     if (values == -1).any() and not (values % 1 > 0).any():
         raise ValueError(
-            f"{data.place(int((values == -1).argmax()))}: -1 may be a value or a gap; pass --missing=-1 if it "
-            "is a gap, and otherwise --emission categorical or gaussian"
+            f"{data.place(int((values == -1).argmax()))}: -1 may be a value or a gap; "
+            "pass --missing=-1 if it is a gap, and otherwise --emission categorical or gaussian"
         )
 
 
@@ -117,7 +117,7 @@ def _print_report(fitted: Fit, choice: Choice | None, model: HMM, data: Dataset)
     likelihood = likelihood_rows(fitted.log_likelihood, fitted.num_observations)
     print_rows([*likelihood, ("BIC", f"{fitted.bic:.2f}"), ("status", status)])
     print()
-    print_states(model, data.reading.columns, most=_MOST_STATES_LISTED)
+    print_states(model, [column.name for column in data.columns], most=_MOST_STATES_LISTED)
     if (others := model.num_states - _MOST_STATES_LISTED) > 0:
         print(f"and {others} more, which `hmmfix show` lists")
 

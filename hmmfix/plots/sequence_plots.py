@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator
 
 from hmmfix.alphabet import Alphabet
 from hmmfix.io.safe_text import visible
@@ -46,10 +46,12 @@ def _shares(codes: np.ndarray, count: int, edges: np.ndarray) -> np.ndarray:
         return counts / counts.sum(1, keepdims=True)
 
 
-def _finish(figure: Figure, axes: Sequence[Any], steps: int, title: str | None, handles: list[Any]) -> Figure:
+def _finish(
+    figure: Figure, axes: Sequence[Any], steps: int, title: str | None, handles: list[Any], start: int = 0
+) -> Figure:
     axes[-1].set(xlabel="position", xlim=(0, steps))
     axes[-1].xaxis.set(major_locator=MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    axes[-1].xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes[-1].xaxis.set_major_formatter(lambda x, _: f"{start + x:,.0f}")
     axes[0].set_title(plain_label(title or "", 80), loc="left")
     if handles:
         figure.legend(handles=handles, loc="outside right upper", frameon=False, ncols=1 + len(handles) // 14)
@@ -145,10 +147,12 @@ def plot_states(
     alphabet: Alphabet | Sequence[Alphabet | None] | None = None,
     names: Sequence[str] | None = None,
     title: str | None = None,
+    start: int = 0,
 ) -> Figure:
     """Draw one sequence over its states as shading: a panel for each of six columns, and for `posteriors`.
 
     `obs` holds numbers or labels, or the codes of `alphabet`, which may be given for each column.
+    `start` is the position of the first step, for a stretch cut from a longer sequence.
     """
     path = np.asarray(path)
     values = np.asarray(list(obs) if isinstance(obs, str) else obs)
@@ -169,7 +173,7 @@ def plot_states(
         axis.imshow(shading[None], extent=extent, aspect="auto", alpha=_SHADE, zorder=0)
     if posteriors is not None:
         _draw_posteriors(grid[-1, 0], np.asarray(posteriors))
-    return _finish(figure, grid[:, 0], len(path), title, _state_legend(colours, _SHADE))
+    return _finish(figure, grid[:, 0], len(path), title, _state_legend(colours, _SHADE), start)
 
 
 def plot_posteriors(posteriors: Any, *, title: str | None = None) -> Figure:

@@ -73,7 +73,7 @@ def test_score_by_step(hmmfix):
 
 
 def test_bed_holds_the_runs_of_the_best_path(hmmfix):
-    hmmfix("decode dna.json x.fa -o x.bed.gz --plot x.png")
+    hmmfix("decode dna.json x.fa -o x.bed.gz --plot x.png --sequence two --span 2:")
     lines = [
         line.split("\t") for line in gzip.decompress(Path("x.bed.gz").read_bytes()).decode().splitlines()
     ]
@@ -198,6 +198,7 @@ def test_no_command_overwrites_its_input(hmmfix):
         ("decode dna.json x.fa -o out.xlsx", "end the name in .csv"),
         ("decode dna.json x.fa --plot out.csv", "must end in one of .png"),
         ("decode dna.json x.fa --method viterbi --causal", "--causal needs"),
+        ("decode dna.json x.fa --plot x.png --span 30:40", "within the sequence's 20 steps"),
         ("predict dna.json --text ACZ", "position 3: 'Z'"),
         ("predict dna.json x.fa", "--sequence 'one'"),
         ("fit spins.txt --states 2", "position 2: -1 may be a value or a gap"),
