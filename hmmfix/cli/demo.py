@@ -92,7 +92,7 @@ def demo(
         options: dict[str, Any] = {"alphabet": alphabet, "seed": seed, "progress": progress}
         model = hf.fit(training, states, method="stepwise", starts=1, polish=False, **options).model
         seconds = time.perf_counter() - start
-        smallest = hf.fit(training[:_FOR_TWO_STATES], 2, **options).model
+        smallest = hf.fit(training[:_FOR_TWO_STATES], 2, starts=8, **options).model
     own_loss = -hf.stream(model).update(held_out).log_likelihood / len(held_out)
     losses = baseline_losses(training, held_out) | {"hmm": own_loss}
     predictions = {prompt: _likeliest(model, prompt) for prompt in _PROMPTS}

@@ -16,6 +16,7 @@ from hmmfix.plots.style import PALETTE, SEQUENTIAL, new_figure
 
 _BINS = 2000
 _SYMBOL_BINS = 100
+_SPELLED_OUT = 100
 _MOST_SYMBOLS = 4
 _MOST_COLUMNS = 6
 _SHADE = 0.35
@@ -79,6 +80,13 @@ def _draw_numbers(axis: Any, values: np.ndarray) -> None:
 
 
 def _draw_symbols(axis: Any, codes: np.ndarray, alphabet: Alphabet, name: str) -> None:
+    if len(codes) <= _SPELLED_OUT and alphabet.is_characters:
+        for step, letter in enumerate(alphabet.decode(codes)):
+            axis.text(
+                step + 0.5, 0.5, plain_label(letter or "", 2), ha="center", va="center", family="monospace"
+            )
+        axis.set(ylabel=name, yticks=[])
+        return
     if len(codes) < 10 * _SYMBOL_BINS:
         used = np.unique(codes[codes >= 0])
         axis.plot(

@@ -17,6 +17,11 @@ def test_states_are_shaded_where_the_path_has_them():
     assert (axis.get_xlabel(), axis.get_ylabel(), axis.get_xlim()) == ("position", "value", (0, 3))
 
 
+def test_a_short_text_is_spelled_out():
+    (axis,) = plots.plot_states("a b", [0, 1, 0]).axes
+    assert [text.get_text() for text in axis.texts] == ["a", "␣", "b"]
+
+
 def test_a_genome_is_drawn_as_its_share_of_g_and_c():
     (axis,) = plots.plot_states("ACGG" * 500 + "ATTC" * 500, np.arange(4000) // 2000).axes
     shares = axis.lines[0].get_ydata()
