@@ -28,10 +28,10 @@ def count_codes(codes: np.ndarray, size: int) -> np.ndarray:
     return counts[1:]
 
 
-def recode(codes: np.ndarray, new_codes: Any) -> np.ndarray:
+def recode(codes: np.ndarray, new_codes: np.ndarray) -> np.ndarray:
     """Return `new_codes[codes]`, in one byte each if they fit. Missing stays missing."""
-    table = np.append(new_codes, MISSING)
-    table = table.astype(np.int8 if table.max() < 127 else np.int32)
+    table = np.full(len(new_codes) + 1, MISSING, np.int8 if new_codes.max(initial=0) < 127 else np.int32)
+    table[:-1] = new_codes
     recoded = np.empty(len(codes), table.dtype)
     for part in _slices(len(codes)):
         recoded[part] = table[codes[part]]
