@@ -60,7 +60,7 @@ def test_the_series_recipe(hmmfix, rng):
 
 
 def test_the_event_log_recipe(hmmfix, rng):
-    times = np.datetime64("2025-03-01T09:00") + np.arange(400)
+    times = np.datetime64("2025-03-01T09:00") + np.arange(400).astype("timedelta64[m]")
     events = [rng.choice((["search", "view", "log in"], ["view", "buy", ""])[s]) for s in STATES]
     seconds, shuffled = rng.normal(5 + 4 * STATES), rng.permutation(400)
     rows = [f"user{i // 100},{times[i]},{events[i]},{seconds[i]:.2f}\n" for i in shuffled]
