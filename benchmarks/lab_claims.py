@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.stats
 
-from hmmfix import gpt, probes
+from hmmfix import gpt, probes, studies
 from hmmfix.probes.waveforms import find_word
 from hmmfix.probes.word_counts import Counts
 
@@ -48,7 +48,7 @@ def _rms(values: np.ndarray) -> float:
 def measure_waves(model: gpt.GPT, hidden: np.ndarray, waves: probes.Waves) -> WaveMeasures:
     """Reduce one model's wave probes to the numbers that the claims are about."""
     tokens, (space,), word = waves.tokens, model.encode(" "), model.encode(WORD)
-    lone = probes.lone_waveforms(model, space)
+    lone = studies.lone_waveforms(model, space)
     first, second = (
         hidden[..., channel] for channel in waves.signatures.channels[waves.signatures.tokens == space][0, :2]
     )

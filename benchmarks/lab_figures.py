@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import hmmfix as hf
-from hmmfix import gpt, plots, probes
+from hmmfix import gpt, plots, probes, studies
 from hmmfix.processes import NAMED
 from hmmfix.storage import atomic
 
@@ -71,8 +71,8 @@ def train_missing(folder: Path, text: str) -> None:
 
 
 def hmm_text(training_text: str) -> str:
-    hmm = probes.FixedPointLayers(hf.fit(training_text[:200_000], 32, starts=1, max_iterations=100).model)
-    return hmm.decode(probes.sample_tokens(hmm, CHARACTERS))
+    hmm = studies.FixedPointLayers(hf.fit(training_text[:200_000], 32, starts=1, max_iterations=100).model)
+    return hmm.decode(studies.sample_tokens(hmm, CHARACTERS))
 
 
 def report_losses(runs: dict[int, gpt.Training]) -> None:
@@ -97,13 +97,13 @@ def report_waves(
     }
     measures = {}
     for step, (model, sample) in subjects.items():
-        hidden, tokens = probes.snapshots(model, sample)
+        hidden, tokens = studies.snapshots(model, sample)
         waves = probes.waves(
             hidden, tokens, model.encode("you ") if "you " in sample and model is last else None
         )
         measures[step] = measure_waves(model, hidden, waves)
         figures = plots.wave_figures(waves, model.decode)
-        figures["waveforms"] = plots.plot_waveforms(probes.lone_waveforms(model, model.encode(" ")[0]))
+        figures["waveforms"] = plots.plot_waveforms(studies.lone_waveforms(model, model.encode(" ")[0]))
         for name, figure in figures.items():
             plots.save_figure(figure, folder / f"waves-{step}-{name}.png")
             if model is last:
@@ -178,9 +178,9 @@ def report_beliefs(folder: Path) -> None:
     for name in ("mess3", "zero-one-random"):
         hmm, recipe, path = NAMED[name](), gpt.PRESETS["process"], folder / f"{name}.safetensors"
         model = gpt.train(
-            probes.hmm_data(hmm), recipe, recipe.decay_steps, checkpoint=path, resume=path.exists()
+            studies.hmm_data(hmm), recipe, recipe.decay_steps, checkpoint=path, resume=path.exists()
         ).model
-        probe, loss, exact = probes.study_beliefs(model, hmm, sequences=4096)
+        probe, loss, exact = studies.study_beliefs(model, hmm, sequences=4096)
         scores = (
             probe.r2_by_layer[-1],
             probe.r2_all_layers,
@@ -190,7 +190,7 @@ def report_beliefs(folder: Path) -> None:
         )
         rows.append([f"`{name}`", *(f"{value:.4f}" for value in (loss, exact, *scores))])
         if name == "mess3":
-            readings = probes.study_attention(model, hmm)
+            readings = studies.study_attention(model, hmm)
             publish_figure("simplex", plots.plot_belief_simplex(probe))
             publish_figure("attention", plots.plot_attention(readings, model.decode))
             publish_figure("signals", plots.plot_signals(readings))
@@ -209,7 +209,7 @@ def report_beliefs(folder: Path) -> None:
 
 def report_lens() -> None:
     model = gpt.load("openai-community/gpt2")
-    lenses = probes.study_lens(model, PROMPT)
+    lenses = studies.study_lens(model, PROMPT)
     publish_figure("lens", plots.plot_lens(lenses, model.decode))
     rows = [
         [name, *(f"{kl:.1f}" for kl in lens.kl_by_layer), "yes" if lens.monotone else "no"]

@@ -6,13 +6,13 @@
 # It runs in seconds as it is. Set `FULL_SIZE` for the model of the docs and for real GPT-2.
 
 # %%
-from hmmfix import gpt, plots, probes, processes
+from hmmfix import gpt, plots, probes, processes, studies
 
 FULL_SIZE = False
 
 hmm = processes.mess3()
 preset, steps, sequences = ("process", 2000, 4096) if FULL_SIZE else ("tiny", 100, 128)
-model = gpt.train(probes.hmm_data(hmm), gpt.PRESETS[preset], steps).model
+model = gpt.train(studies.hmm_data(hmm), gpt.PRESETS[preset], steps).model
 text = "AABACCCCBCCAAAAB"
 
 # %% [markdown]
@@ -21,14 +21,14 @@ text = "AABACCCCBCCAAAAB"
 # Read each layer as if it were the last. If layers are iterations, their predictions approach the last one's.
 
 # %%
-lenses = probes.study_lens(model, text) | probes.study_lens(probes.FixedPointLayers(hmm, layers=4), text)
+lenses = studies.study_lens(model, text) | studies.study_lens(studies.FixedPointLayers(hmm, layers=4), text)
 for name, lens in lenses.items():
     print(f"{name}: {lens.kl_by_layer.round(4)}, monotone: {lens.monotone}")
 figures = {"lens": plots.plot_lens(lenses, model.decode)}
 
 if FULL_SIZE:
     gpt2 = gpt.load("openai-community/gpt2")
-    figures["gpt2-lens"] = plots.plot_lens(probes.study_lens(gpt2, "The capital of France is"), gpt2.decode)
+    figures["gpt2-lens"] = plots.plot_lens(studies.study_lens(gpt2, "The capital of France is"), gpt2.decode)
 
 # %% [markdown]
 # ## The beliefs
@@ -37,7 +37,7 @@ if FULL_SIZE:
 # something only so far as it beats the controls: an untrained model, and the last three tokens alone.
 
 # %%
-probe, loss, exact_loss = probes.study_beliefs(model, hmm, sequences)
+probe, loss, exact_loss = studies.study_beliefs(model, hmm, sequences)
 print(f"loss {loss:.4f}, against the exact filter's {exact_loss:.4f}")
 print(f"R^2 by layer {probe.r2_by_layer.round(3)}, untrained {probe.r2_untrained_by_layer.round(3)}")
 print(f"last three tokens: linear {probe.r2_recent_linear:.3f}, table {probe.r2_recent_table:.3f}")
@@ -55,7 +55,7 @@ f = sublayer.output[0]
 y = probes.attention_signals(sublayer.attention[:, -1], sublayer.value, sublayer.mix, f)
 print(f"both sides of (7): {(sublayer.output[-1] - sublayer.bias) @ f:.5f}, {(sublayer.input * y).sum():.5f}")
 
-readings = probes.study_attention(model, hmm, text)
+readings = studies.study_attention(model, hmm, text)
 figures |= {
     "attention": plots.plot_attention(readings, model.decode),
     "signals": plots.plot_signals(readings),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hmmfix import gpt, plots, probes
+from hmmfix import gpt, plots, probes, studies
 
 TEXT_FILE = None
 
@@ -43,14 +43,14 @@ model = run.model
 # how much of the pattern comes from the architecture alone.
 
 # %%
-waves = probes.study_waves(model, sample)
+waves = studies.study_waves(model, sample)
 untrained = gpt.GPT.untrained(model.architecture, model.vocabulary, model.tokenizer)
-for name, found in (("trained", waves), ("untrained", probes.study_waves(untrained, sample))):
+for name, found in (("trained", waves), ("untrained", studies.study_waves(untrained, sample))):
     print(f"{name}: cosine with layer 0 {found.similarity.round(2)}")
     print(f"  spread over mean of {model.decode(found.word)!r}: {found.word_waveform.relative_spread:.2f}")
 
 figures = plots.wave_figures(waves, model.decode)
-figures["waveforms"] = plots.plot_waveforms(probes.lone_waveforms(model, model.encode(" ")[0]))
+figures["waveforms"] = plots.plot_waveforms(studies.lone_waveforms(model, model.encode(" ")[0]))
 
 # %% [markdown]
 # ## Spelling

@@ -52,7 +52,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train on a text's characters, with its last tenth held out, or on fresh samples from an HMM."""
-    from hmmfix import gpt, probes
+    from hmmfix import gpt, studies
     from hmmfix.io.source import STDIN, read_string
 
     check_outputs([data], output)
@@ -76,7 +76,7 @@ def train(
     if seed is None:
         seed = before.seed if before else 0
 
-    source = gpt.text_data(read_string(data, encoding)) if hmm is None else probes.hmm_data(hmm)
+    source = gpt.text_data(read_string(data, encoding)) if hmm is None else studies.hmm_data(hmm)
     with progress_bar() as progress:
         run = gpt.train(
             source,
@@ -90,7 +90,7 @@ def train(
         )
     result = {**run.history[-1], "num_parameters": run.model.num_parameters}
     if hmm is not None:
-        result["exact_loss"] = probes.exact_loss(hmm, source.validation(shape.context + 1))
+        result["exact_loss"] = studies.exact_loss(hmm, source.validation(shape.context + 1))
     if as_json:
         print_json({**result, "history": run.history})
         return

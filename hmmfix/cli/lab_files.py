@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from hmmfix.model import HMM
-    from hmmfix.probes.subjects import Layered
+    from hmmfix.studies.subjects import Layered
 
 
 def is_model_file(name: str) -> bool:
@@ -46,7 +46,7 @@ def load_hmm(name: str) -> HMM:
 
 def load_layered(name: str, layers: int | None) -> Layered:
     """Return a transformer, or an HMM as the layers of its map N."""
-    from hmmfix import gpt, probes
+    from hmmfix import gpt, studies
     from hmmfix.io.model_file import is_json
 
     hmm = None
@@ -56,7 +56,7 @@ def load_layered(name: str, layers: int | None) -> Layered:
         with suppress(ValueError):  # The transformer's reader says what is wrong with a file that is neither.
             hmm = load_hmm(name)
     if hmm is not None:
-        return probes.FixedPointLayers(hmm, layers or probes.FixedPointLayers.layers)
+        return studies.FixedPointLayers(hmm, layers or studies.FixedPointLayers.layers)
     if layers is not None:
         raise ValueError("--layers is for an HMM: a transformer has the layers that it was trained with")
     return gpt.load(name)

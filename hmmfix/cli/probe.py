@@ -42,10 +42,10 @@ def lens(
     as_json: Json = False,
 ) -> None:
     """Read every layer as if it were the last, and measure how far its predictions are from the last's."""
-    from hmmfix import plots, probes
+    from hmmfix import plots, studies
 
     subject = load_layered(model, layers)
-    lenses = probes.study_lens(subject, text)
+    lenses = studies.study_lens(subject, text)
     numbers: dict[str, Any] = {}
     for suffix, found in zip(("", "_without_final_norm"), lenses.values(), strict=False):
         numbers[f"kl_by_layer{suffix}"] = found.kl_by_layer
@@ -78,7 +78,7 @@ def waves(
     as_json: Json = False,
 ) -> None:
     """Study hidden states as waves: waveforms, signature channels, coherence and autocorrelation."""
-    from hmmfix import plots, probes
+    from hmmfix import plots, probes, studies
     from hmmfix.io.source import read_string
 
     subject = load_layered(model, layers)
@@ -86,11 +86,11 @@ def waves(
         subject.encode_one(word)  # Refuse a word outside the alphabet before the wait.
     if data is None:
         with progress_bar() as progress:
-            tokens = probes.sample_tokens(subject, length, seed, progress)
+            tokens = studies.sample_tokens(subject, length, seed, progress)
     else:
         tokens = subject.encode_one(read_string(data, encoding))[:length]
-    found = probes.study_waves(subject, tokens, word, seed)
-    lone = probes.lone_waveforms(subject, found.signatures.tokens[0])
+    found = studies.study_waves(subject, tokens, word, seed)
+    lone = studies.lone_waveforms(subject, found.signatures.tokens[0])
     signatures = zip(found.signatures.tokens, found.signatures.channels, strict=True)
     numbers = {
         "similarity_by_layer": found.similarity,
@@ -157,9 +157,9 @@ def beliefs(
     as_json: Json = False,
 ) -> None:
     """Read the exact beliefs from each layer with a linear map, beside controls."""
-    from hmmfix import plots, probes
+    from hmmfix import plots, studies
 
-    study = probes.study_beliefs(load_layered(model, layers), load_hmm(process), sequences, recent, seed)
+    study = studies.study_beliefs(load_layered(model, layers), load_hmm(process), sequences, recent, seed)
     scores = {name: value for name, value in study.probe._asdict().items() if name.startswith("r2")}
     numbers = {"loss": study.loss, "exact_loss": study.exact_loss, **scores}
     figures = {
@@ -186,10 +186,10 @@ def attention(
     as_json: Json = False,
 ) -> None:
     """Set attention beside the HMM's exact contributions, and its backward signals beside the HMM's."""
-    from hmmfix import gpt, plots, probes
+    from hmmfix import gpt, plots, studies
 
     loaded, hmm = gpt.load(model), load_hmm(process)
-    found = probes.study_attention(loaded, hmm, text, layer=layer, seed=seed)
+    found = studies.study_attention(loaded, hmm, text, layer=layer, seed=seed)
     figures = {"attention": plots.plot_attention(found, loaded.decode), "signals": plots.plot_signals(found)}
     write_results(output, "attention", found, figures, [model, process])
     lines = [f"{'token':10}{'contribution':>12}  attention by block"]

@@ -10,10 +10,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from hmmfix.extras import import_extra
 from hmmfix.storage import PathLike
 
 from .config import Architecture
-from .extras import import_extra
 from .model import GPT
 from .tokenizers import BytePairs, Numbers, Tokenizer
 from .transformer import weight_shapes

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from .extras import import_extra
+from hmmfix.extras import import_extra
 
 
 @dataclass(frozen=True)

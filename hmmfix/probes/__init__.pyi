@@ -8,16 +8,6 @@ from .regression import BeliefProbe as BeliefProbe
 from .regression import probe_beliefs as probe_beliefs
 from .signals import Readings as Readings
 from .signals import attention_signals as attention_signals
-from .studies import lone_waveforms as lone_waveforms
-from .studies import sample_tokens as sample_tokens
-from .studies import snapshots as snapshots
-from .studies import study_attention as study_attention
-from .studies import study_beliefs as study_beliefs
-from .studies import study_lens as study_lens
-from .studies import study_waves as study_waves
-from .subjects import FixedPointLayers as FixedPointLayers
-from .subjects import exact_loss as exact_loss
-from .subjects import hmm_data as hmm_data
 from .wave_summary import Waves as Waves
 from .wave_summary import waves as waves
 from .waveforms import channel_amplitude as channel_amplitude

@@ -4,7 +4,7 @@ import numpy as np
 import scipy.fft
 from numpy.typing import ArrayLike
 
-from hmmfix.gpt.extras import import_extra
+from hmmfix.extras import import_extra
 
 from .arrays import as_hidden
 

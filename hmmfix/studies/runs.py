@@ -13,13 +13,13 @@ from hmmfix import gpt
 from hmmfix.gpt.config import require_positive
 from hmmfix.gpt.tokenizers import Characters
 from hmmfix.model import HMM
+from hmmfix.probes.logit_lens import Lens, lens
+from hmmfix.probes.regression import BeliefProbe, probe_beliefs
+from hmmfix.probes.signals import Readings, attention_signals
+from hmmfix.probes.wave_summary import Waves, waves
+from hmmfix.probes.waveforms import find_word
 
-from .logit_lens import Lens, lens
-from .regression import BeliefProbe, probe_beliefs
-from .signals import Readings, attention_signals
 from .subjects import Layered, emission_matrix, exact_beliefs, exact_loss, sample_symbols, tokenizer_of
-from .wave_summary import Waves, waves
-from .waveforms import find_word
 
 _LONGEST_WINDOW = 128
 

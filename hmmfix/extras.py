@@ -9,4 +9,4 @@ def import_extra(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise ImportError(f"this needs {name}: run `pip install 'hmmfix[lab]'`") from error
+        raise ImportError(f"this needs {name}: run `pip install '.[lab]'` in hmmfix's folder") from error

@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import entropy
 
 import hmmfix as hf
-from hmmfix import gpt, probes
+from hmmfix import gpt, studies
 
 MESS3 = hf.processes.mess3()
 A, C = np.float64(MESS3.transition), np.float64(MESS3.emission.probs)
@@ -24,22 +24,22 @@ def test_exact_loss_scores_every_token_but_the_first():
     expected = -np.log(
         [p[token] for p, token in zip(predicted_beliefs(TOKENS[:-1]) @ C, TOKENS[1:], strict=True)]
     )
-    assert probes.exact_loss(MESS3, TOKENS[None]) == pytest.approx(expected.mean(), abs=1e-6)
+    assert studies.exact_loss(MESS3, TOKENS[None]) == pytest.approx(expected.mean(), abs=1e-6)
 
 
 def test_layer_k_of_n_is_exact_on_the_first_k_steps():
-    layers, exact = probes.FixedPointLayers(MESS3, layers=3), predicted_beliefs(TOKENS)
+    layers, exact = studies.FixedPointLayers(MESS3, layers=3), predicted_beliefs(TOKENS)
     hidden = layers.hidden_states("ABB")
     for k in (1, 2, 3):
         np.testing.assert_allclose(hidden[:k, k], exact[:k], atol=2e-5)
     np.testing.assert_allclose(hidden[:, 2], hf.dual.iterate(MESS3, TOKENS, 2).beliefs, atol=2e-5)
-    (lens,) = probes.study_lens(layers, "ABB").values()
+    (lens,) = studies.study_lens(layers, "ABB").values()
     assert lens.kl_by_layer[0] == pytest.approx(entropy(exact @ C, [[1 / 3] * 3], axis=1).mean(), abs=1e-5)
 
 
 def test_both_accounts_are_of_the_same_prediction():
     model = gpt.GPT.untrained(gpt.Architecture(layers=1, heads=2, width=4, context=4), 3)
-    readings = probes.study_attention(model, MESS3, TOKENS)
+    readings = studies.study_attention(model, MESS3, TOKENS)
     exact = predicted_beliefs(TOKENS)[-1] @ C
     assert readings.symbol == exact.argmax()
     assert 1 / 3 + readings.contributions.sum() == pytest.approx(exact.max(), abs=2e-5)
@@ -51,12 +51,12 @@ def test_both_accounts_are_of_the_same_prediction():
 
 def test_an_impossible_text_is_refused():
     with pytest.raises(ValueError, match=r"at \[2\] has probability 0"):
-        probes.study_lens(probes.FixedPointLayers(hf.processes.golden_mean()), "100")
+        studies.study_lens(studies.FixedPointLayers(hf.processes.golden_mean()), "100")
 
 
 def test_a_model_of_other_symbols_is_refused():
     model = gpt.GPT.untrained(gpt.PRESETS["tiny"].architecture, 3, gpt.Characters("xyz"))
     with pytest.raises(ValueError, match="3 tokens but the HMM has 6"):
-        probes.study_beliefs(model, hf.processes.casino())
+        studies.study_beliefs(model, hf.processes.casino())
     with pytest.raises(ValueError, match="alphabet is 'xyz'"):
-        probes.study_beliefs(model, MESS3)
+        studies.study_beliefs(model, MESS3)

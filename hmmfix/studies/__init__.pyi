@@ -1,0 +1,10 @@
+from .runs import lone_waveforms as lone_waveforms
+from .runs import sample_tokens as sample_tokens
+from .runs import snapshots as snapshots
+from .runs import study_attention as study_attention
+from .runs import study_beliefs as study_beliefs
+from .runs import study_lens as study_lens
+from .runs import study_waves as study_waves
+from .subjects import FixedPointLayers as FixedPointLayers
+from .subjects import exact_loss as exact_loss
+from .subjects import hmm_data as hmm_data
