@@ -31,9 +31,7 @@ def is_no_better(problem: Problem, log_likelihood: float) -> bool:
     """Tell whether the gain over one state is within what the extra parameters win by chance."""
     emission, windows = problem.base.emission, problem.windows
     is_built_in = all(type(part).__module__.startswith("hmmfix.") for part in families.parts(emission))
-    is_plain = (
-        problem.settings.labels is None and not problem.space.frozen and not problem.base.num_states == 1
-    )
+    is_plain = problem.settings.labels is None and not problem.space.frozen and problem.base.num_states > 1
     if not (is_plain and is_built_in and emission.has_m_step):
         return False
     pieces = -(-windows.size // _AT_ONCE)

@@ -9,6 +9,7 @@ import numpy as np
 
 from hmmfix import storage
 from hmmfix.batch import Batch
+from hmmfix.learn import families
 from hmmfix.learn.pool import Pool
 from hmmfix.learn.problem import Problem
 from hmmfix.learn.result import Record
@@ -23,7 +24,8 @@ def fingerprint(problem: Problem, validation: Batch | None) -> str:
     arrays = [problem.windows, problem.theta, problem.extra, problem.units, _behaviour(problem)]
     arrays += [group[:2] for group in validation.groups] if validation else []
     named = [getattr(settings, name) for name in _SETTINGS]
-    labels = [getattr(part, "labels", None) for part in [problem.template.alphabet]]
+    labels = [getattr(part, "alphabet", None) for part in families.parts(problem.template.emission)]
+    labels = [alphabet and (alphabet.labels, alphabet.unknown) for alphabet in labels]
     facts = [
         named,
         sorted(settings.frozen_parts),
@@ -62,7 +64,8 @@ def read(path: storage.PathLike, key: str) -> dict[str, Any] | None:
     arrays, header = storage.read(path, _KIND, _VERSION)
     if header["key"] != key:
         raise ValueError(
-            f"{path} is the checkpoint of a fit to other data or with other settings: remove it, or name another"
+            f"{path} is the checkpoint of a fit to other data or with other settings: "
+            "remove it, or name another file"
         )
     history = tuple(Record(*record) for record in header["state"]["history"])
     theta = arrays.pop("held_out_theta", None)

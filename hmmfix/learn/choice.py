@@ -111,4 +111,4 @@ def _four_fifths(batch: Batch) -> Batch:
             return np.where(np.asarray(index) % _PARTS == _PARTS - 1, 0, lengths)
         return lengths - lengths // _PARTS
 
-    return batch._replace(groups=[g._replace(lengths=kept(g.lengths, g.index)) for g in batch.groups])
+    return batch._replace(groups=[g._replace(lengths=kept(g.lengths, g.numbers)) for g in batch.groups])

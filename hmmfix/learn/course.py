@@ -11,7 +11,6 @@ from hmmfix.learn.pool import Pool, Stage, margin
 from hmmfix.learn.problem import Problem, total_log_likelihood
 from hmmfix.learn.result import Record
 
-_PATIENCE = 4
 _SECONDS_BETWEEN_CHECKPOINTS = 10
 
 
@@ -26,7 +25,7 @@ class State(NamedTuple):
     agreed: int = 0
     held_out: float = -np.inf  # The best held-out log-likelihood so far,
     held_out_theta: Any = None  # where it was,
-    setbacks: int = 0  # and for how many steps a final stage has not bettered it.
+    setbacks: int = 0  # and for how many steps this stage has not bettered it.
 
 
 class Course:
@@ -43,12 +42,14 @@ class Course:
             self.state = State(**saved)
         saved_at = -np.inf
         try:
-            while self.state.stage < len(self.stages) and self.state.setbacks < _PATIENCE:
-                self.state = self._advance(self.state)
+            while self.state.stage < len(self.stages):
+                records, self.state = len(self.state.history), self._advance(self.state)
                 if time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS:
                     self._save()
                     saved_at = time.monotonic()
-                self._report()
+                if len(self.state.history) > records:
+                    self._report()
+            self._report()
         except KeyboardInterrupt:
             if self.state.pool is None:
                 raise
@@ -69,8 +70,10 @@ class Course:
             held_out = total_log_likelihood(problem.finish(pool.theta[best]), self.validation)
             if held_out > state.held_out and not pool.collapses[best]:
                 state = state._replace(held_out=held_out, held_out_theta=pool.theta[best], setbacks=0)
-            elif stage.is_final and held_out < state.held_out - margin(problem):
+            elif held_out < state.held_out - margin(problem):
                 state = state._replace(setbacks=state.setbacks + 1)
+            if state.setbacks >= stage.patience:
+                state = state._replace(stage=len(self.stages), step=0)
         if not stage.phase:
             return state
         loss = -(pool.log_likelihood[best] + problem.unit_shift) / problem.num_observations
@@ -88,7 +91,7 @@ class Course:
 
     def _report(self) -> None:
         state = self.state
-        if self.settings.progress is not None and state.history:
+        if self.settings.progress is not None:
             sizes = [min(stage.steps, 30) for stage in self.stages] + [0]
             done = sum(sizes[: state.stage]) + min(state.step, sizes[state.stage])
             latest = state.history[-1]

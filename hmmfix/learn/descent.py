@@ -109,7 +109,7 @@ class QuasiNewton(Stage):
     """L-BFGS on the exact likelihood of all the data, restarted until a whole run gains nothing."""
 
     passes: int
-    is_final = True
+    patience = 2
 
     @property
     def steps(self) -> int:

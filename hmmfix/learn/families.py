@@ -147,7 +147,7 @@ def gaussians(emission: Emission) -> list[Gaussian]:
 
 
 def collapses(emission: Emission, visits: Any) -> Any:
-    """Count a traced emission's variances that are at the floor, or that a few points made sharp by chance."""
+    """Count the variances that are at the floor, or that a few points made sharp by chance."""
     total = 0
     for part in parts(emission):
         weights = visits[:, None]

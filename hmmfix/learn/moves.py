@@ -9,6 +9,8 @@ from hmmfix.learn.pool import Pool, Stage, margin
 from hmmfix.learn.space import Counts, pack
 
 _MERGES = 3
+# A generation that gains fewer nats a parameter than this has only found another way to fit the noise.
+_WORTHWHILE = 0.05
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class Propose(Stage):
         if self.generation > 1:
             earlier = pool.take(pool.generation < self.generation - 1)
             is_sounder = pool.collapses[best] < earlier.collapses[earlier.best]
-            if not is_sounder and pool.objective[best] < earlier.objective[earlier.best] + margin(problem):
+            enough = max(margin(problem), _WORTHWHILE * min(problem.num_parameters, 1000))
+            if not is_sounder and pool.objective[best] < earlier.objective[earlier.best] + enough:
                 return None
         counts = problem.space.counts.unpack(pool.counts[best])
         visits = counts.visits

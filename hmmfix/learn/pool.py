@@ -58,8 +58,8 @@ class Stage:
     phase: str
     problem: Problem
     expectation: Expectation
-    # Whether the stage follows one model, so that a rising held-out loss may end the fit.
-    is_final: ClassVar[bool] = False
+    # How many steps with a worse held-out loss end the fit. A search is never ended so.
+    patience: ClassVar[float] = np.inf
 
     @property
     def steps(self) -> int:

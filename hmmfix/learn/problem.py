@@ -103,12 +103,9 @@ class Problem:
         model, settings = decode(self.space, theta), self.settings
         emission: Any = model.emission if settings.labels is None else model.emission.parts[0]  # type: ignore[attr-defined]
         emission = jax.tree.structure(self.template.emission).unflatten(jax.tree.leaves(emission))
+        prior = settings.prior or Prior()
         is_ordered = settings.start is not None or settings.labels is not None
-        is_ordered |= (
-            np.ndim(settings.prior and settings.prior.transition)
-            + np.ndim(settings.prior and settings.prior.initial)
-            > 0
-        )
+        is_ordered |= any(np.ndim(counts) for counts in (prior.initial, prior.transition))
         order = slice(None) if is_ordered else families.canonical_order(emission)
         model = families.rebuild(model.evolve(emission=emission), self.units, order)
         names = {"means": ["._means"], "covariances": [".covariances"]}

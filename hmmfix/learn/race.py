@@ -51,7 +51,7 @@ class Race(Stage):
 
     @property
     def steps(self) -> int:
-        return min(self.passes // 3 + 2, 150)
+        return min(self.passes // 3 + 2, 40 if self.generation else 100)
 
     def advance(self, pool: Pool, step: int, rng: np.random.Generator) -> Pool | None:
         entrants = pool.generation == self.generation
@@ -109,7 +109,7 @@ class Race(Stage):
 class Polish(Race):
     """Run the best start until it converges."""
 
-    is_final = True
+    patience = 4
 
     @property
     def steps(self) -> int:

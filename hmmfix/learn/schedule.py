@@ -23,7 +23,7 @@ from hmmfix.learn.windows import MANY_STATES, Windows
 from hmmfix.sizes import round_up
 
 _SEARCH = 5e10
-_POLISH = 2e11
+_POLISH = 1e11
 _PASSES_A_START = 40
 _GENERATIONS = 8
 _MINI_BATCH = 1 << 14
@@ -93,7 +93,7 @@ class Schedule:
 
     @property
     def _search(self) -> float:
-        return _SEARCH * max(1, min(self.states, MANY_STATES) / 6)
+        return _SEARCH * max(1, min(self.states, MANY_STATES) / 8)
 
     def _starts(self, expectation: Expectation, least: int, most: int) -> int:
         affordable = self._search / (_PASSES_A_START * self._cost(expectation.windows))
@@ -133,9 +133,9 @@ class Schedule:
         return stages + self._finish(polish, self._polish_passes(_POLISH, 60))
 
     def _repairs(self, phase: str, expectation: Expectation, generations: int) -> list[Stage]:
-        passes = int(self._search / 2 / self._cost(expectation.windows))
-        count = min(passes // _PASSES_A_START, 16)
-        if count < 2 or self.is_given or self.states == 1:
+        passes = int(self._search / 3 / self._cost(expectation.windows))
+        count = min(2 * passes // _PASSES_A_START, 16)
+        if count < 4 or self.is_given or self.states == 1:
             return []
         return [
             stage
@@ -169,7 +169,7 @@ class Schedule:
         stages = [Stepwise(phase, problem, whole, self._growing_batches()), Carry(phase, problem, whole, 1)]
         if self.settings.polish:
             passes = self._polish_passes(_SEARCH if self._is_large else _POLISH, 3)
-            stages += self._repairs(polish, whole, 4) + self._finish(polish, passes)
+            stages += self._repairs(polish, whole, _GENERATIONS) + self._finish(polish, passes)
         return stages
 
     def _descent(self) -> list[Stage]:

@@ -105,11 +105,8 @@ class _Guesser:
             guess = states_by_context(self.rng, symbols, states)
             emitted = pair_counts(guess, symbols, states, problem.space.counts.shapes[-1][-1])
             return self._joined(self._counted_moves(guess[:-1], guess[1:]), self._blurred(emitted))
-        places = (
-            np.resize(self.rng.permutation(len(self.steps)), self.size)
-            if len(self.steps) <= self.size
-            else self.rng.integers(len(self.steps), size=self.size)
-        )
+        steps = len(self.steps)
+        places = np.resize(self.rng.choice(steps, min(steps, self.size), replace=False), self.size)
         if kind % 2:
             guess, moves = self.by_stretches(places, number // 2)
         else:
@@ -123,7 +120,7 @@ class _Guesser:
         return self._joined(moves, sums)
 
     def _agreeing(self, guess: np.ndarray, known: np.ndarray) -> np.ndarray:
-        """Follow the labels where there are any, and elsewhere rename each guess to the label it meets most."""
+        """Follow the known labels, and elsewhere rename each guess to the label that it meets most."""
         met = pair_counts(guess[known >= 0], known[known >= 0], self.states, self.states)
         names = np.zeros(self.states, int)
         for _ in range(self.states):

@@ -16,7 +16,7 @@ class Stochastic(Stage):
     """An update for each of `batches`, on that many windows, in rounds. Early rounds halve the starts."""
 
     batches: np.ndarray
-    is_final = True
+    patience = 10
 
     @property
     def steps(self) -> int:
