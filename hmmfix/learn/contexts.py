@@ -43,7 +43,7 @@ def states_by_context(rng: np.random.Generator, symbols: np.ndarray, states: int
     classes = symbols if count >= used else _cluster(rng, company, count)[symbols]
     classes = np.unique(classes, return_inverse=True)[1]
 
-    claims = np.bincount(classes) ** 0.6
+    claims = np.bincount(classes) ** 0.7
     copies = np.ones(len(claims), int)
     for _ in range(states - len(claims)):
         copies[np.argmax(claims / (copies + 0.5))] += 1

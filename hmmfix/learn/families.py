@@ -110,7 +110,7 @@ def rebuild_emission(emission: Any, units: Units, order: Any) -> Emission:
 
 def canonical_order(emission: Emission) -> np.ndarray:
     """Sort the states by their mean observation, column by column, with real columns first."""
-    keys = []
+    keys: list[np.ndarray] = []
     for part in sorted(parts(emission), key=lambda part: isinstance(part, Categorical | Bernoulli)):
         if isinstance(part, Categorical):
             means = np.asarray(part.probs) @ np.arange(part.num_symbols)
@@ -152,7 +152,8 @@ def collapses(emission: Emission, visits: Any) -> Any:
     for part in parts(emission):
         weights = visits[:, None]
         if isinstance(part, GaussianMixture):
-            part, weights = part.components, (weights * part.weights).reshape(-1, 1)
+            weights = (weights * part.weights).reshape(-1, 1)
+            part = part.components
         if not isinstance(part, Gaussian):
             continue
         variances, means = part.covariances_by_state, part.means.reshape(len(weights), -1)

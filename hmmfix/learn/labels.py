@@ -6,13 +6,13 @@ import numpy as np
 
 from hmmfix.alphabet import MISSING, Alphabet
 from hmmfix.batch import Batch
-from hmmfix.learn.survey import present
+from hmmfix.learn.survey import as_array, present
 
 
 def attach(batch: Batch, labels: Any, states: int) -> tuple[Batch, tuple[str, ...] | None]:
     """Return the widened batch, and the states' names in order if the labels are names."""
     rows = [_array(row) for row in labels] if batch.form == "list" else [_array(labels)]
-    known = present(np.concatenate([row.ravel().astype(object) for row in rows]))
+    known = present(np.concatenate([row.ravel() for row in rows]))
     names = None
     if known.dtype == object:
         names = tuple(sorted({str(label) for label in known.tolist() if label != MISSING}))
@@ -37,6 +37,4 @@ def attach(batch: Batch, labels: Any, states: int) -> tuple[Batch, tuple[str, ..
 
 
 def _array(labels: Any) -> np.ndarray:
-    if hasattr(labels, "isna"):
-        return np.where(np.asarray(labels.isna()), None, np.asarray(labels, object))
-    return np.asarray(list(labels) if isinstance(labels, str) else labels, object)
+    return as_array(list(labels) if isinstance(labels, str) else labels)

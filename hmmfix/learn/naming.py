@@ -108,7 +108,8 @@ def _build(name: str, columns: list[np.ndarray], is_vector: bool, settings: Sett
 def _categorical(values: np.ndarray, settings: Settings) -> Categorical:
     given, unknown = settings.alphabet, settings.unknown
     if isinstance(given, Alphabet):
-        given, unknown = given.labels, given.unknown if unknown is None else unknown
+        unknown = given.unknown if unknown is None else unknown
+        given = given.labels
     if given is None and values.dtype == object:
         given = sorted({str(value) for value in set(values.tolist()) if value != MISSING})
     if given is None:

@@ -99,12 +99,15 @@ class Stage:
     def begun(self, thetas: np.ndarray, generation: int = 0) -> Pool:
         """Return a new pool."""
         count = len(thetas)
-        unknown: Any = None
-        messages = self.expectation.fresh_messages(count, self.problem.base.num_states)
+        zeros = np.zeros(count)
         pool = Pool(
-            *[unknown] * 3,
-            messages,
-            *[unknown] * 3,
+            theta=thetas,
+            onward=zeros,
+            counts=zeros,
+            messages=self.expectation.fresh_messages(count, self.problem.base.num_states),
+            log_likelihood=zeros,
+            objective=zeros,
+            collapses=zeros,
             gains=np.full((count, RECENT), np.inf),
             reach=np.full(count, 2.0),
             iterations=np.full(count, -1),

@@ -22,8 +22,9 @@ from hmmfix.model import HMM
 # Counts shared out over each row. They keep every outcome possible, and cost at most as many nats.
 _CHAIN_SMOOTHING = 1e-6
 _EMISSION_SMOOTHING = 1e-4
-# With many states, held-out data meets many unseen transitions: the counts grow to this share of the data.
-_SMOOTHING_OF_MANY = 5e-5
+# With many states, held-out data meets many unseen transitions. So each gets this count, though
+# never more in all than this share of the data.
+_COUNT_OF_MANY, _MOST_SMOOTHING = 0.015, 0.002
 _CHECKED_AT_ONCE = 1 << 22
 
 
@@ -102,7 +103,7 @@ class Problem:
         """Return the model that the user gets: in their units, with their labels and frozen parts."""
         model, settings = decode(self.space, theta), self.settings
         emission: Any = model.emission if settings.labels is None else model.emission.parts[0]  # type: ignore[attr-defined]
-        emission = jax.tree.structure(self.template.emission).unflatten(jax.tree.leaves(emission))
+        emission = jax.tree.unflatten(jax.tree.structure(self.template.emission), jax.tree.leaves(emission))
         prior = settings.prior or Prior()
         is_ordered = settings.start is not None or settings.labels is not None
         is_ordered |= any(np.ndim(counts) for counts in (prior.initial, prior.transition))
@@ -160,7 +161,7 @@ def _inspect(emission: Emission, values: Any, lengths: Any) -> Any:
 
 
 def _extra(prior: Prior, d: int, observations: int) -> Extra:
-    more = _SMOOTHING_OF_MANY * observations / d * (d > MANY_STATES)
+    more = min(_COUNT_OF_MANY * d, _MOST_SMOOTHING * observations / d) if d > MANY_STATES else 0
     each = (_CHAIN_SMOOTHING + more) / d
     return Extra(
         prior.counts("initial", (d,)) + each,

@@ -156,10 +156,10 @@ class Schedule:
     def _growing_batches(self) -> np.ndarray:
         """Mini-batches that grow from one tile (two, if one is work enough for a core) to eight."""
         count, rows = len(self.problem.windows.lengths), self.whole.rows
-        least = 1 + (self.states > 128)
-        tiles = np.clip(np.clip(self.states / 8, 12, 22) * count / rows, 300, max(10_000, 2 * count / rows))
-        sizes = [size for size in (1, 2, 4, 8) if size >= least]
-        batches = np.repeat(sizes, [int(tiles / len(sizes) / size) for size in sizes]) * rows
+        sizes, shares = ([2, 4, 8], [0.5, 0.25, 0.25]) if self.states > 128 else ([1, 2, 4, 8], [0.25] * 4)
+        epochs = np.clip(self.states / 8, 12, 28)
+        tiles = np.clip(epochs * count / rows, 300, max(10_000, 2 * count / rows))
+        batches = np.repeat(sizes, (tiles * np.divide(shares, sizes)).astype(int)) * rows
         if most := self.settings.max_iterations:
             batches = batches[np.linspace(0, len(batches) - 1, most).astype(int)]
         return np.minimum(batches, count)

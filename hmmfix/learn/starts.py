@@ -74,7 +74,8 @@ class _Guesser:
     def _counted_moves(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
         counts = pair_counts(before, after, self.states, self.states) + 1e-3
         counts *= np.exp(self.rng.normal(size=counts.shape) * np.log(self.states) / 6)
-        return 0.8 * counts / counts.sum(1, keepdims=True) + 0.2 * self._random_moves()
+        open_share = 0.5 if self.states > MANY_STATES else 0.2
+        return (1 - open_share) * counts / counts.sum(1, keepdims=True) + open_share * self._random_moves()
 
     def by_stretches(self, places: np.ndarray, turn: int) -> tuple[np.ndarray, np.ndarray]:
         longest = max(min(len(self.steps) / (4 * self.states), 4096), 2)

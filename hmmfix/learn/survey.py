@@ -35,7 +35,7 @@ def survey(obs: Any, lengths: Any, family: str) -> Survey:
             and not _is_rows(obs, family)
         ):
             return _of_sequences(list(obs), lengths, family)
-    values = _array(obs)
+    values = as_array(obs)
     if values.ndim not in (1, 2, 3):
         raise ValueError(f"obs must be a sequence, a batch or a list of sequences, not {type(obs).__name__}")
     if values.ndim == 1 and _are_texts(values):
@@ -101,19 +101,20 @@ def _is_rows(obs: Any, family: str) -> bool:
     size = len(next(iter(obs)))
     if size > _FEW_COLUMNS or not all(isinstance(row, list | tuple) and len(row) == size for row in obs):
         return False
-    values = _array(obs)
+    values = as_array(obs)
     return values.ndim == 2 and len(obs) > size and not _is_symbolic(values, family)
 
 
-def _array(obs: Any) -> np.ndarray:
+def as_array(obs: Any) -> np.ndarray:
+    """Return numbers as they are and labels as objects, with None or NaN for each kind of gap."""
     if isinstance(obs, np.ma.MaskedArray):
-        return obs.astype(float if obs.dtype.kind in "biuf" else object).filled(np.nan)
+        return np.ma.filled(obs.astype(float if obs.dtype.kind in "biuf" else object), np.nan)
     try:
         values = np.asarray(obs)
     except ValueError as error:
-        raise ValueError(f"obs must be a sequence, a batch or a list of sequences: {error}") from None
+        raise ValueError(f"expected a sequence, a batch or a list of sequences: {error}") from None
     if hasattr(obs, "isna") and values.dtype == object:
-        return np.where(np.asarray(obs.isna()), None, values)
+        return np.where(np.asarray(obs.isna()), np.array(None), values)
     if values.dtype.kind not in "biufOUT":
         raise ValueError(f"observations must be numbers or labels, not {values.dtype}")
     return values if values.dtype.kind in "biuf" else np.asarray(obs, object)
@@ -158,12 +159,12 @@ def _of_tables(obs: Any, tables: list[Any]) -> Survey:
     names = tuple(tables[0].keys())
     if not names or any(tuple(table.keys()) != names for table in tables):
         raise ValueError("each table must have the same columns, and at least one")
-    columns = [np.concatenate([_array(table[name]) for table in tables]) for name in names]
+    columns = [np.concatenate([as_array(table[name]) for table in tables]) for name in names]
     return Survey(obs, columns, len(names) > 1, names)
 
 
 def _of_sequences(sequences: list[Any], lengths: Any, family: str) -> Survey:
-    arrays = [_array(sequence) for sequence in sequences]
+    arrays = [as_array(sequence) for sequence in sequences]
     if lengths is not None and np.shape(lengths) == (len(arrays),):
         arrays = [array[: int(length)] for array, length in zip(arrays, lengths, strict=True)]
     filled = [array for array in arrays if array.size] or [np.empty(0)]
