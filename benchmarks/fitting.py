@@ -51,10 +51,10 @@ def our_curve(name: str, path: str | None, states: int, cap: float) -> Curve:
             raise KeyboardInterrupt
 
     options |= {"alphabet": range(size), "validation": held_out, "progress": note_time}
-    scores = [
-        record.validation_log_likelihood for record in fit(train, states, method=method, **options).history
-    ]
-    return [(at, -score / len(held_out)) for at, score in zip(times, scores, strict=False)]
+    history = fit(train, states, method=method, **options).history
+    # The starts come from counts, not from the method, so they reach no target.
+    timed = [(at, record) for at, record in zip(times, history, strict=False) if record.phase != "start"]
+    return [(at, -record.validation_log_likelihood / len(held_out)) for at, record in timed]
 
 
 def hmmlearn_steps(train: np.ndarray, states: int, size: int) -> Iterator[Any]:
@@ -168,6 +168,8 @@ def race(path: str | None, options: argparse.Namespace) -> None:
             )
             reached, best = f"{at:.1f}" if at else "not reached", min(loss for _, loss in curve)
             print(f"| {name} | {reached} | {ratio} | {best:.4f} | {curve[-1][0]:.0f} |", flush=True)
+        else:
+            print(f"| {name} | no step finished | | | |", flush=True)
 
 
 def seeds(folder: Path, count: int) -> None:

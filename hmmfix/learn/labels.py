@@ -29,7 +29,8 @@ def attach(batch: Batch, labels: Any, states: int) -> tuple[Batch, tuple[str, ..
         if (wrong := ~np.isin(column, np.arange(MISSING, states))).any():
             row, position = np.argwhere(wrong)[0]
             raise ValueError(
-                f"sequence {group.numbers[row]}, position {position}: the label is {column[row, position]:g}, "
+                f"sequence {group.numbers[row]}, position {position}: "
+                f"the label is {column[row, position]:g}, "
                 f"but it must be a state from 0 to {states - 1}, or -1 where unknown"
             )
         groups.append(group._replace(values=np.dstack([group.values, column])))

@@ -111,7 +111,7 @@ def test_labels_and_priors_give_the_counted_answer():
     pairs = np.histogram2d(1 - STATES[:-1], 1 - STATES[1:], 2)[0] + 1 + 30 * np.eye(2)
     np.testing.assert_allclose(fit.model.transition, pairs / pairs.sum(1, keepdims=True), atol=1e-6)
     np.testing.assert_allclose(
-        fit.model.emission.rates, [COUNTS[STATES == s].mean() for s in (1, 0)], rtol=1e-6
+        fit.model.emission.rates, [COUNTS[s == STATES].mean() for s in (1, 0)], rtol=1e-6
     )
     assert fit.log_likelihood == pytest.approx(hf.log_likelihood(fit.model, COUNTS), rel=1e-6)
 

@@ -36,7 +36,7 @@ def test_many_states_learn_a_text_by_mini_batches_and_score_unseen_symbols():
     rng = np.random.default_rng(0)
     words = ["".join(rng.choice(list("abcdefgh"), 4)) + " " for _ in range(6)]
     text = "".join(rng.choice(words, 14_000))
-    fit = hf.fit(text, 32, alphabet="abcdefgh z", max_iterations=40, starts=2)
+    fit = hf.fit(text, 32, alphabet="abcdefgh z")
     assert fit.method == "stepwise"
     assert -fit.log_likelihood / len(text) < np.log(6) / 5 + 0.1
     assert np.isfinite(hf.log_likelihood(fit.model, "zzz abc"))
