@@ -130,7 +130,7 @@ def dynamax(verb, case, parallel=False):
         "log_likelihood": lambda *a: hmm_filter(*inputs(*a)).marginal_loglik,
         "filter": lambda *a: hmm_filter(*inputs(*a)).filtered_probs,
         "predict": predict,
-        "smooth": lambda *a: inference.hmm_smoother(*inputs(*a), compute_trans_probs=False).smoothed_probs,
+        "smooth": lambda *a: inference.hmm_smoother(*inputs(*a)).smoothed_probs,
         "viterbi": lambda *a: inference.hmm_posterior_mode(*inputs(*a)),
         "em_step": statistics,
         "sample": sample,

@@ -1,6 +1,5 @@
 """Running tiles from Python, on every CPU core, with NumPy between them."""
 
-import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,9 +9,9 @@ import numpy as np
 
 from hmmfix import memory
 from hmmfix.engine import plan
+from hmmfix.engine.programs import STEP, TOTAL, flatten, program_for
 from hmmfix.engine.tile import Job, Result, Rows
 from hmmfix.model import HMM
-from hmmfix.sizes import padded_length, round_up
 
 _POOL = ThreadPoolExecutor(plan.THREADS, "hmmfix")
 
@@ -25,43 +24,35 @@ class Host:
     def map(self, job: Job, model: HMM, rows: Rows) -> Result:
         """Run a job over any number of rows."""
         count, steps = rows.values.shape[:2]
-        padded = padded_length(steps, count, model.num_states)
-        paths = plan.tile_paths(job, model, count, padded, plan.THREADS)
-        paths = round_up(paths, 4 if paths * padded * model.num_states >= 1 << 20 else 1)
-        starts = range(0, max(count, 1), paths)
-        working = 2 * min(len(starts), plan.THREADS) * paths * plan.bytes_per_path(job, model, padded)
-        memory.require(working, f"sweeping {steps:,} steps in one piece", "cut them into shorter sequences")
+        paths, padded = plan.host_tile(plan.work(job, model), count, steps)
+        parameters, model_layout = model.memo("flat", lambda: flatten(model))
+        inputs, layout = flatten(rows)
+        program = program_for(job, model_layout, layout, paths, padded)
+        if count <= paths:
+            return program.result([output.copy() for output in program.run(parameters, inputs)])
 
-        leaves, signature = model.memo("signature", lambda: _signature(model))
-        first = _tile(rows, 0, paths, padded)
-        program = _compile(job, signature, _signature(first)[1], jax.default_matmul_precision.value)
+        def allocate(output: Any, extent: str) -> np.ndarray:
+            if extent == TOTAL:
+                return np.zeros(output.shape, output.dtype)
+            leading = (count, program.length(output, steps)) if extent == STEP else (count,)
+            return _empty(leading + output.shape[len(leading) :], output.dtype)
 
-        def run(tile: Rows) -> Result:
-            with jax.enable_x64(True):
-                return program(leaves, tile)
+        def fill(start: int) -> list[tuple[np.ndarray, np.ndarray]]:
+            totals = []
+            outputs = program.run(parameters, [array[start : start + paths] for array in inputs])
+            for target, output, extent in zip(whole, outputs, program.extents, strict=True):
+                if extent == TOTAL:
+                    totals.append((target, output))
+                else:
+                    target[start : start + paths] = output
+            return totals
 
-        if len(starts) == 1:
-            return _trim(jax.tree.map(np.array, run(first)), count, padded - steps)
-
-        shapes = program.out_info._replace(totals=None)
-        whole = jax.tree.map(
-            lambda out: _empty((count, *out.shape[1:]), out.dtype), shapes._replace(by_step=None)
-        )
-        whole = whole._replace(
-            by_step=jax.tree.map(
-                lambda out: _empty((count, out.shape[1] - padded + steps, *out.shape[2:]), out.dtype),
-                shapes.by_step,
-            )
-        )
-
-        def fill(start: int) -> Any:
-            result = jax.tree.map(np.asarray, run(_tile(rows, start, paths, padded) if start else first))
-            kept = _trim(result._replace(totals=None), min(paths, count - start), padded - steps)
-            for target, part in zip(jax.tree.leaves(whole), jax.tree.leaves(kept), strict=True):
-                target[start : start + paths] = part
-            return result.totals
-
-        return whole._replace(totals=functools.reduce(_add, _POOL.map(fill, starts)))
+        whole = list(map(allocate, program.outputs, program.extents))
+        # Totals are added here, in order, so that they do not depend on which thread finishes first.
+        for totals in _POOL.map(fill, range(0, count, paths)):
+            for target, output in totals:
+                target += output
+        return program.result(whole)
 
     def repeat(self, step: Callable[[Any], Any], state: Any, again: Callable[[Any, Any], Any]) -> Any:
         """Run `state, result = step(state)`, and go on while `again(state, result)`."""
@@ -95,45 +86,6 @@ class Host:
 
 def _add(a: Any, b: Any) -> Any:
     return jax.tree.map(np.add, a, b)
-
-
-def _signature(tree: Any) -> tuple[list[Any], Any]:
-    leaves, structure = jax.tree.flatten(tree)
-    leaves = [leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for leaf in leaves]
-    return leaves, (structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]))
-
-
-@functools.lru_cache(maxsize=512)
-def _compile(job: Job, model_signature: Any, rows_signature: Any, _precision: Any) -> Any:
-    """Compile ahead of time: the program then runs at once even while the caller is being traced."""
-    (model_structure, model_leaves), (rows_structure, rows_leaves) = model_signature, rows_signature
-
-    def tile(leaves: list[Any], rows: Rows) -> Result:
-        return job(model_structure.unflatten(leaves), rows)
-
-    with jax.enable_x64(True):
-        rows = rows_structure.unflatten(jax.ShapeDtypeStruct(*leaf) for leaf in rows_leaves)
-        return jax.jit(tile).lower([jax.ShapeDtypeStruct(*leaf) for leaf in model_leaves], rows).compile()
-
-
-def _tile(rows: Rows, start: int, paths: int, steps: int) -> Rows:
-    def cut(array: np.ndarray, *sizes: int) -> np.ndarray:
-        part = array[start : start + paths]
-        if part.shape[: len(sizes)] == sizes:
-            return part
-        padded = np.zeros(sizes + part.shape[len(sizes) :], part.dtype)
-        padded[tuple(map(slice, part.shape[: len(sizes)]))] = part
-        return padded
-
-    timed = jax.tree.map(lambda array: cut(array, paths, steps), (rows.values, rows.by_step))
-    lengths, *rest = jax.tree.map(lambda array: cut(array, paths), (rows.lengths, *rows[3:]))
-    return Rows(timed[0], lengths, timed[1], *rest)
-
-
-def _trim(result: Result, count: int, extra_steps: int) -> Result:
-    by_step = jax.tree.map(lambda array: array[:count, : array.shape[1] - extra_steps], result.by_step)
-    rest = jax.tree.map(lambda array: array[:count], result._replace(by_step=None, totals=None))
-    return rest._replace(by_step=by_step, totals=result.totals)
 
 
 def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

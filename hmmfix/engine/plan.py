@@ -1,14 +1,17 @@
 """Choosing the sizes of tiles and blocks. The constants come from the benchmark's grid."""
 
+import functools
+import math
 import os
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from hmmfix import memory
 from hmmfix.engine.tile import Job
 from hmmfix.model import HMM
-from hmmfix.sizes import round_up
+from hmmfix.sizes import padded_length, round_up
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Up to this many states, the paths rather than the states fill a CPU's vector registers.
@@ -30,14 +33,24 @@ def efficient_paths(states: int) -> int:
     return min(max(round_up(8192 // states), 128), 1024)
 
 
-def bytes_per_path(job: Job, model: HMM, steps: int) -> int:
-    width = job.verb.stored_width(model) + int(np.prod(model.emission.event_shape))
-    return steps * width * np.dtype(job.algebra.dtype).itemsize
+class Work(NamedTuple):
+    """What one step of one path costs."""
+
+    states: int
+    stored_bytes: int
 
 
-def tile_paths(job: Job, model: HMM, paths: int, steps: int, threads: int) -> int:
+def work(job: Job, model: HMM) -> Work:
+    def measure() -> Work:
+        width = job.verb.stored_width(model) + math.prod(model.emission.event_shape)
+        return Work(model.num_states, width * np.dtype(job.algebra.dtype).itemsize)
+
+    return model.memo(job, measure)
+
+
+def tile_paths(work: Work, paths: int, steps: int, threads: int) -> int:
     """Return how many paths go in each tile, so that tiles are efficient and share out evenly."""
-    states, each = model.num_states, bytes_per_path(job, model, steps)
+    states, each = work.states, steps * work.stored_bytes
     if on_cpu():
         fewest = min(max(efficient_paths(states) // 8, 32), _LARGEST_TILE_BYTES // each)
         most = min(efficient_paths(states), max(_TILE_BYTES // each, fewest, 1))
@@ -47,6 +60,21 @@ def tile_paths(job: Job, model: HMM, paths: int, steps: int, threads: int) -> in
     if paths * steps * states * max(states // 16, 1) >= _WORTH_A_THREAD and paths >= 16 * threads:
         tiles = -(-tiles // threads) * threads
     return max(1, -(-paths // max(tiles, 1)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
+    steps = padded_length(steps, paths, work.states)
+    paths = tile_paths(work, paths, steps, THREADS)
+    return round_up(paths, 4 if paths * steps * work.states >= 1 << 20 else 1), steps
+
+
+def host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
+    """Return one of the few shapes of tile that the host compiles, if such tiles fit in memory."""
+    each, padded = _host_tile(work, paths, steps)
+    needed = 2 * min(-(-paths // each), THREADS) * each * padded * work.stored_bytes
+    memory.require(needed, f"sweeping {steps:,} steps in one piece", "cut them into shorter sequences")
+    return each, padded
 
 
 class Blocks(NamedTuple):

@@ -35,7 +35,7 @@ class Staged:
             timed = jax.tree.map(lambda a: jnp.zeros((count, 1, *a.shape[2:]), a.dtype), rows[0:3:2])
             result = self.map(job, model, rows._replace(values=timed[0], by_step=timed[1]))
             return result._replace(by_step=jax.tree.map(lambda array: array[:, :-1], result.by_step))
-        paths = plan.tile_paths(job, model, count, steps, threads=1)
+        paths = plan.tile_paths(plan.work(job, model), count, steps, threads=1)
         if count <= paths:
             return _run_tile(job, model, rows)
 

@@ -1,0 +1,95 @@
+"""Tiles compiled ahead of time, which run at once even while the caller is being traced."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from hmmfix.engine.tile import Job, Result
+
+ROW, STEP, TOTAL = "row", "step", "total"
+
+
+class Layout(NamedTuple):
+    """What a pytree's compiled code depends on: its structure, and each leaf's shape and dtype."""
+
+    structure: Any
+    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...]
+
+    def abstract(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(*leaf) for leaf in self.leaves]
+
+
+def flatten(tree: Any) -> tuple[list[Any], Layout]:
+    leaves, structure = jax.tree.flatten(tree)
+    leaves = [leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for leaf in leaves]
+    return leaves, Layout(structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]))
+
+
+def _extents(tree: Any, **special: str) -> list[str]:
+    """Tell for each leaf whether it has an entry for each row, for each step too, or is a total."""
+    return [special.get(name, ROW) for name, part in tree._asdict().items() for _ in jax.tree.leaves(part)]
+
+
+class Program:
+    """A job compiled for one shape of tile. It takes and gives flat lists of arrays."""
+
+    def __init__(self, job: Job, model: Layout, rows: Layout) -> None:
+        self._shapes = [shape for shape, _ in rows.leaves]
+        self.paths, self.steps = self._shapes[0][:2]
+
+        def tile(parameters: list[Any], inputs: list[Any]) -> list[Any]:
+            result = job(model.structure.unflatten(parameters), rows.structure.unflatten(inputs))
+            self.extents = _extents(result, by_step=STEP, totals=TOTAL)
+            outputs, self._structure = jax.tree.flatten(result)
+            return outputs
+
+        with jax.enable_x64(True):
+            self._compiled = jax.jit(tile).lower(model.abstract(), rows.abstract()).compile()
+        self.outputs = self._compiled.out_info
+
+    def run(self, parameters: list[Any], inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Run on inputs that may have fewer rows or steps than the tile, and cut the outputs to match."""
+        paths, steps = inputs[0].shape[:2]
+        with jax.enable_x64(True):
+            outputs = self._compiled(parameters, list(map(_pad, inputs, self._shapes)))
+        return [
+            out if extent == TOTAL else out[:paths] if extent == ROW else out[:paths, : self.length(out, steps)]
+            for out, extent in zip(map(np.asarray, outputs), self.extents, strict=True)
+        ]
+
+    def length(self, output: Any, steps: int) -> int:
+        """An output with a step more than the tile has a step more than the data."""
+        return output.shape[1] - self.steps + steps
+
+    def result(self, outputs: list[np.ndarray]) -> Result:
+        return self._structure.unflatten(outputs)
+
+
+def _pad(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if array.shape == shape:
+        return array
+    padded = np.zeros(shape, array.dtype)
+    padded[tuple(map(slice, array.shape[:2]))] = array
+    return padded
+
+
+@functools.lru_cache(maxsize=512)
+def _compile(job: Job, model: Layout, rows: Layout, _precision: Any) -> Program:
+    return Program(job, model, rows)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tiled(rows: Layout, paths: int, steps: int) -> Layout:
+    extents = _extents(rows.structure.unflatten(rows.abstract()), values=STEP, by_step=STEP)
+    leaves = [
+        ((paths, steps, *shape[2:]) if extent == STEP else (paths, *shape[1:]), dtype)
+        for extent, (shape, dtype) in zip(extents, rows.leaves, strict=True)
+    ]
+    return Layout(rows.structure, tuple(leaves))
+
+
+def program_for(job: Job, model: Layout, rows: Layout, paths: int, steps: int) -> Program:
+    """Return the program for tiles of `paths` x `steps` cut from such rows."""
+    return _compile(job, model, _tiled(rows, paths, steps), jax.default_matmul_precision.value)
