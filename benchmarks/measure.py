@@ -29,9 +29,9 @@ def once(call):
 
 
 def best_time(call, budget=0.25):
-    """The best of at least two runs, or one if that took over two seconds."""
+    """The best of at least five runs, or of as many as start within a second."""
     times = [once(call)]
-    while sum(times) < budget or (len(times) < 2 and times[0] < 2):
+    while sum(times) < budget or (len(times) < 5 and sum(times) < 1):
         times.append(once(call))
     return min(times)
 

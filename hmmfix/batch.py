@@ -177,7 +177,7 @@ def _depth(item: Any) -> int:
 
 def _numbers(obs: Any, emission: Emission, where: str) -> Any:
     """Return an array of numbers, with labels encoded and every kind of gap made missing."""
-    if isinstance(obs, jax.Array) or (type(obs) is np.ndarray and obs.dtype.kind in "biuf"):
+    if (type(obs) is np.ndarray and obs.dtype.kind in "biuf") or isinstance(obs, jax.Array):
         return obs
     if isinstance(obs, list | tuple) and obs and isinstance(obs[0], jax.core.Tracer):
         return jnp.asarray(obs)
@@ -231,7 +231,7 @@ def _checked_lengths(lengths: Any, count: int, steps: int) -> Any:
     if steps > MAX_LENGTH:
         raise ValueError(f"a sequence has at most {MAX_LENGTH:,} steps: feed a longer one to hf.stream")
     if lengths is None:
-        return np.full(count, steps, np.int32)
+        return np.array([steps], np.int32).repeat(count)
     traced = is_traced(lengths)
     lengths = jnp.atleast_1d(jnp.asarray(lengths)) if traced else np.atleast_1d(lengths)
     if lengths.shape != (count,):

@@ -48,7 +48,11 @@ class Gaussian(Emission):
         rest = jnp.zeros_like(means) if is_traced(means) else means - np.asarray(self._means)
         self._means_rest = parameters.store(rest)
         if not is_traced(covariances):
-            _check_covariances(covariances, np.asarray(self.covariances), self.is_full)
+            self.check_covariances(covariances)
+
+    def check_covariances(self, given: np.ndarray) -> None:
+        """Refuse covariances that are not positive definite, as given or as stored."""
+        _check_covariances(given, np.asarray(self.covariances), self.is_full)
 
     def __repr__(self) -> str:
         return f"Gaussian(means={self.means!r}, covariances={self.covariances!r}, tied={self.tied})"
@@ -84,8 +88,9 @@ class Gaussian(Emission):
         """Return `x - means` at the precision of `x`, with 0 for a missing entry."""
         shape = (1, self.num_states, -1)
         x = x.reshape(len(x), 1, -1)
-        difference = x - self._means.reshape(shape) - lax.stop_gradient(self._means_rest).reshape(shape)
-        return jnp.where(jnp.isnan(x), 0, difference)
+        filled = jnp.where(jnp.isnan(x), 0, x)
+        difference = filled - self._means.reshape(shape) - lax.stop_gradient(self._means_rest).reshape(shape)
+        return difference * _seen(x, difference.dtype)
 
     def scorer(self) -> Scorer:
         return self._full_scorer() if self.is_full else self._diagonal_scorer()
@@ -96,7 +101,7 @@ class Gaussian(Emission):
 
         def score(x: Array) -> Array:
             distance = self.deviations(x).astype(scale.dtype) * scale
-            return jnp.where(jnp.isnan(x).reshape(len(x), 1, -1), 0, log_peak - distance**2).sum(-1)
+            return (log_peak * _seen(x, scale.dtype) - distance**2).sum(-1)
 
         return score
 
@@ -139,6 +144,38 @@ class Gaussian(Emission):
             noise = noise * jnp.sqrt(self.covariances_by_state)[states]
         return self._means[states].astype(parameters.widest_float()) + (self._means_rest[states] + noise)
 
+    def gradient(self, x: Array, weights: Float[Array, "n d"]) -> tuple[Self, Array | None]:
+        if self.is_full:
+            return super().gradient(x, weights)
+        wide = parameters.cast(self, parameters.widest_float())
+        centred, shape = wide.shifted(-wide.origin), (self.num_states, -1)
+
+        def expected_log_density(emission: Self, sums: moments.Moments) -> Array:
+            means, variances = emission._means.reshape(shape), emission.covariances_by_state.reshape(shape)
+            return -jnp.sum(sums.weight * jnp.log(variances) + sums.scatter(means) / variances) / 2
+
+        def from_moments() -> Self:
+            sums = moments.of_columns(x - wide.origin[None], weights)
+            return jax.grad(expected_log_density)(centred, sums)
+
+        def directly() -> Self:
+            return Emission.gradient(wide, x, weights)[0]
+
+        # Moments are one matrix product, but they cancel if the states are 30,000 deviations apart.
+        are_close = jnp.all(centred._means**2 < 1e9 * wide.covariances_by_state)
+        return lax.cond(are_close, from_moments, directly), super().gradient(x, weights)[1]
+
+    @property
+    def origin(self) -> Array:
+        """A point among the data, which every dtype holds exactly."""
+        return self._means[0]
+
+    def shifted(self, offset: Array) -> Self:
+        """Return the family of `x + offset`, losing no digit that the two floats of a mean can hold."""
+        moved = self._means + offset[None] + self._means_rest
+        rest = self._means - (moved - offset[None]) + self._means_rest
+        return self.evolve(_means=moved, _means_rest=rest)
+
     def statistics(self, x: Array, weights: Float[Array, "n d"]) -> moments.Moments:
         """Return moments about zero, so that they add up across models. Fitting centres the data first."""
         if not self.is_full:
@@ -180,6 +217,11 @@ class Gaussian(Emission):
 
     def invalid(self, x: Array) -> Bool[Array, "..."]:
         return self._any_entry(jnp.isinf(x))
+
+
+def _seen(x: Array, dtype: Any) -> Float[Array, "n 1 D"]:
+    """Return 1 or 0 for each entry. A product with it vectorises on the CPU, where a `where` does not."""
+    return (~jnp.isnan(x)).astype(dtype).reshape(len(x), 1, -1)
 
 
 def _check_covariances(given: np.ndarray, stored: np.ndarray, is_full: bool) -> None:

@@ -29,6 +29,10 @@ class Moments(NamedTuple):
     def means(self, previous: Float[Array, "d D"]) -> Float[Array, "d D"]:
         return ratio(self.first, self.weight, previous)
 
+    def scatter(self, means: Float[Array, "d D"]) -> Float[Array, "d D"]:
+        """Return the weighted squared distances of independent columns from `means`."""
+        return self.second - means * (2 * self.first - self.weight * means)
+
     def covariances(self, means: Float[Array, "d D"], previous: Array, tied: bool, floor: Any) -> Array:
         """Return the covariances about `means`, kept above the floor."""
         is_full = self.second.ndim == 3
@@ -40,7 +44,7 @@ class Moments(NamedTuple):
             scatter += identity * (weight * least[:, :, None] + OF_DIAGONAL * (floor > 0) * abs(scatter))
         else:
             weight = self.weight
-            scatter = jnp.maximum(self.second - means * (2 * self.first - weight * means), weight * least)
+            scatter = jnp.maximum(self.scatter(means), weight * least)
         if tied:
             scatter, weight = scatter.sum(0), weight.sum(0)
         return ratio(scatter, weight, previous.reshape(scatter.shape)).reshape(previous.shape)

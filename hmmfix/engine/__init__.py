@@ -69,13 +69,14 @@ def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[Any]) -> Answer
     bare, results = model.without_labels(), []
     for number, group in enumerate(batch.groups):
         rows = Rows(group.values, group.lengths, **{name: parts[number] for name, parts in inputs.items()})
-        if bare.memo("is traced", lambda: is_traced(bare)) or is_traced(rows):
+        is_numpy = not inputs and type(group.values) is type(group.lengths) is np.ndarray
+        if bare.memo("is traced", lambda: is_traced(bare)) or (not is_numpy and is_traced(rows)):
             result = _run_traced(verb, bare, rows)
         elif plan.on_cpu() and not devices.shared_axes():
-            result = ladder.solve(_HOST, verb, bare, jax.tree.map(np.asarray, rows))
+            result = ladder.solve(_HOST, verb, bare, rows if is_numpy else jax.tree.map(np.asarray, rows))
         else:
             result = _run_on_device(verb, bare, rows)
-        if isinstance(result.invalid, np.ndarray) and result.invalid.any():
+        if isinstance(result.invalid, np.ndarray) and np.count_nonzero(result.invalid):
             _raise_for_invalid(model, group, int(result.invalid.argmax()))
         results.append(result)
     return Answer(batch, results, model.dtype)

@@ -16,6 +16,8 @@ from hmmfix.model import HMM
 def shared_axes() -> tuple[str, ...]:
     """Return the mesh's axes that are ours to use: not those that the user shards by hand."""
     mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return ()
     kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
     return tuple(name for name, kind in kinds if kind == AxisType.Auto and mesh.shape[name] > 1)
 

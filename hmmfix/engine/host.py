@@ -24,7 +24,10 @@ class Host:
     def map(self, job: Job, model: HMM, rows: Rows) -> Result:
         """Run a job over any number of rows."""
         count, steps = rows.values.shape[:2]
-        paths, padded = plan.host_tile(plan.work(job, model), count, steps)
+        work = plan.work(job, model)
+        if job.verb.flows and (shape := plan.flowing_tile(work, count, steps)) and not model.is_time_varying:
+            return _flow(job, model, rows, *shape)
+        paths, padded = plan.host_tile(work, count, steps)
         parameters, model_layout = model.memo("flat", lambda: flatten(model))
         inputs, layout = flatten(rows)
         program = program_for(job, model_layout, layout, paths, padded)
@@ -81,7 +84,33 @@ class Host:
 
     def is_settled(self, result: Result | None) -> bool:
         """Tell whether every row is known to have its answer."""
-        return result is not None and not np.isnan(result.log_likelihood).any()
+        return result is not None and not np.count_nonzero(np.isnan(result.log_likelihood))
+
+
+def _flow(job: Job, model: HMM, rows: Rows, paths: int, steps: int) -> Result:
+    """Run a forward verb in tiles that are wide and short, each starting where the one before it ended."""
+    (count, length), states = rows.values.shape[:2], model.num_states
+    ends = np.full((count, states), np.nan) if rows.before is None else rows.before.copy()
+    parameters, model_layout = model.memo("flat", lambda: flatten(model))
+    layout = flatten(rows._replace(before=ends))[1]
+    program = program_for(job._replace(edges=True), model_layout, layout, paths, steps)
+    shapes = program.result(program.outputs).by_step
+    by_step = jax.tree.map(lambda out: _empty((count, length, *out.shape[2:]), out.dtype), shapes)
+    targets, totals, invalid = jax.tree.leaves(by_step), np.zeros(count), np.zeros(count, bool)
+
+    def fill(start: int) -> None:
+        part = slice(start, start + paths)
+        for step in range(0, length, steps):
+            inputs = [rows.values[part, step : step + steps], rows.lengths[part] - step, ends[part]]
+            result = program.result(program.run(parameters, inputs))
+            for target, output in zip(targets, jax.tree.leaves(result.by_step), strict=True):
+                target[part, step : step + steps] = output
+            totals[part] += result.log_likelihood
+            invalid[part] |= result.invalid
+            ends[part] = result.end
+
+    list(_POOL.map(fill, range(0, count, paths)))
+    return Result(totals, by_step, end=ends if job.edges else None, invalid=invalid)
 
 
 def _add(a: Any, b: Any) -> Any:

@@ -11,7 +11,7 @@ from hmmfix import parameters
 from hmmfix.engine import plan
 from hmmfix.engine.blocks import solve_in_blocks
 from hmmfix.engine.tile import Job, Result, Rows, Verb
-from hmmfix.kernels.algebra import Algebra, LogSum, MaxPlus, Scaled
+from hmmfix.kernels.algebra import FEW_STATES, FEW_STATES_FOR_MAXIMA, Algebra, LogSum, MaxPlus, Scaled
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
 
@@ -29,7 +29,7 @@ class Rung(NamedTuple):
 
 
 def paths_last(model: HMM) -> bool:
-    return model.num_states <= plan.FEW_STATES
+    return model.num_states <= FEW_STATES
 
 
 def is_dense(model: HMM, algebra: Scaled) -> Any:
@@ -74,7 +74,8 @@ def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> It
         return plain if concrete and is_dense(model, plain) else Scaled(dtype, layout, True)
 
     is_quick = is_short or not concrete or _forgets_quickly(model)
-    wide: Algebra = MaxPlus(_DOUBLE, layout) if verb.maximises else scaled(_DOUBLE)
+    best = MaxPlus(_DOUBLE, model.num_states <= FEW_STATES_FOR_MAXIMA)
+    wide = best if verb.maximises else scaled(_DOUBLE)
     if verb.maximises:
         if is_quick and (short_blocks := blocks(slow=False)):
             yield Rung(wide, short_blocks)
@@ -107,11 +108,15 @@ def solve(executor: Any, verb: Verb, model: HMM, rows: Rows) -> Result:
     """Run a verb so that every row's answer keeps the accuracy promise. Exact verbs need x64 to be on."""
     if not verb.exact:
         return executor.map(Job(verb, Scaled(model.dtype, paths_last(model))), model, rows)
+    paths, steps = rows.values.shape[:2]
+    if executor.xp is np and steps <= _SHORT:  # These do not depend on the shape, and a tiny call feels them.
+        rungs = model.memo(verb, lambda: list(_rungs(verb, model, 1, _SHORT, True)))
+    else:
+        rungs = list(_rungs(verb, model, paths, steps, executor.xp is np))
     result: Any = None
-    for rung in _rungs(verb, model, len(rows.lengths), rows.values.shape[1], executor.xp is np):
-        result = executor.retry(
-            result, rung.applies, functools.partial(_climb, executor, verb, model, rung), rows
-        )
+    for rung in rungs:
+        climb = functools.partial(_climb, executor, verb, model, rung)
+        result = executor.retry(result, rung.applies, climb, rows)
         if executor.is_settled(result):
             break
     return result

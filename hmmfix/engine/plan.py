@@ -10,14 +10,14 @@ import numpy as np
 
 from hmmfix import memory
 from hmmfix.engine.tile import Job
+from hmmfix.kernels.algebra import FEW_STATES
 from hmmfix.model import HMM
 from hmmfix.sizes import padded_length, round_up
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-# Up to this many states, the paths rather than the states fill a CPU's vector registers.
-FEW_STATES = 6
 # A tile's arrays stay in cache, and under the size at which the allocator asks the system for fresh pages.
-_TILE_BYTES = 8 << 20
+_TILE_BYTES = 4 << 20
+_FLOWING_TILE_BYTES = 3 << 20
 _LARGEST_TILE_BYTES = 256 << 20
 _WORTH_A_THREAD = 1 << 19
 
@@ -62,11 +62,18 @@ def tile_paths(work: Work, paths: int, steps: int, threads: int) -> int:
     return max(1, -(-paths // max(tiles, 1)))
 
 
+def _stagger(paths: int) -> int:
+    """Avoid a power of two, whose strides fall on the same few cache lines when a tile is transposed."""
+    return paths + 16 if paths % 128 == 0 else paths
+
+
 @functools.lru_cache(maxsize=4096)
 def _host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
     steps = padded_length(steps, paths, work.states)
     paths = tile_paths(work, paths, steps, THREADS)
-    return round_up(paths, 4 if paths * steps * work.states >= 1 << 20 else 1), steps
+    is_large = paths * steps * work.states >= 1 << 18
+    paths = round_up(paths, 4 if is_large else 1)
+    return _stagger(paths) if work.states <= FEW_STATES else paths, steps
 
 
 def host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
@@ -75,6 +82,16 @@ def host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
     needed = 2 * min(-(-paths // each), THREADS) * each * padded * work.stored_bytes
     memory.require(needed, f"sweeping {steps:,} steps in one piece", "cut them into shorter sequences")
     return each, padded
+
+
+@functools.lru_cache(maxsize=4096)
+def flowing_tile(work: Work, paths: int, steps: int) -> tuple[int, int] | None:
+    """Return a wide, short tile for a verb that may stop and go on, unless one tile holds it all."""
+    if paths * steps * work.stored_bytes <= _FLOWING_TILE_BYTES:
+        return None
+    each = round_up(tile_paths(work._replace(stored_bytes=1), paths, 1024, THREADS), 4)
+    run = max(round_up(_FLOWING_TILE_BYTES // (each * work.stored_bytes) + 1) // 2, 32)
+    return (_stagger(each) if work.states <= FEW_STATES else each, run) if run < steps else None
 
 
 class Blocks(NamedTuple):

@@ -9,6 +9,8 @@ import numpy as np
 from hmmfix.engine.tile import Job, Result
 
 ROW, STEP, TOTAL = "row", "step", "total"
+# The host has a tile on each core, so XLA need not split a tile's small loops among threads too.
+_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
 
 
 class Layout(NamedTuple):
@@ -46,7 +48,7 @@ class Program:
             return outputs
 
         with jax.enable_x64(True):
-            self._compiled = jax.jit(tile).lower(model.abstract(), rows.abstract()).compile()
+            self._compiled = jax.jit(tile).lower(model.abstract(), rows.abstract()).compile(_OPTIONS)
         self.outputs = self._compiled.out_info
 
     def run(self, parameters: list[Any], inputs: list[np.ndarray]) -> list[np.ndarray]:
@@ -55,7 +57,11 @@ class Program:
         with jax.enable_x64(True):
             outputs = self._compiled(parameters, list(map(_pad, inputs, self._shapes)))
         return [
-            out if extent == TOTAL else out[:paths] if extent == ROW else out[:paths, : self.length(out, steps)]
+            out
+            if extent == TOTAL
+            else out[:paths]
+            if extent == ROW
+            else out[:paths, : self.length(out, steps)]
             for out, extent in zip(map(np.asarray, outputs), self.extents, strict=True)
         ]
 

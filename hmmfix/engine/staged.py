@@ -24,6 +24,13 @@ def pad_rows(rows: Rows, multiple: int) -> Rows:
     return jax.tree.map(lambda array: jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1)), rows)
 
 
+def pad_steps(rows: Rows, extra: int) -> Rows:
+    def pad(array: Any) -> Any:
+        return jnp.pad(array, [(0, 0), (0, extra)] + [(0, 0)] * (array.ndim - 2))
+
+    return rows._replace(values=pad(rows.values), by_step=jax.tree.map(pad, rows.by_step))
+
+
 class Staged:
     """The executor with the methods of `Host`, in JAX's own control flow."""
 
@@ -31,10 +38,10 @@ class Staged:
 
     def map(self, job: Job, model: HMM, rows: Rows) -> Result:
         count, steps = rows.values.shape[:2]
-        if steps == 0:  # A scan needs a step, which the length of 0 then hides.
-            timed = jax.tree.map(lambda a: jnp.zeros((count, 1, *a.shape[2:]), a.dtype), rows[0:3:2])
-            result = self.map(job, model, rows._replace(values=timed[0], by_step=timed[1]))
-            return result._replace(by_step=jax.tree.map(lambda array: array[:, :-1], result.by_step))
+        # A scan needs a step, and totals are taken over equal runs of steps. The lengths hide what is added.
+        if extra := 1 if steps == 0 else -steps % 32 if job.verb.has_totals and steps > 128 else 0:
+            result = self.map(job, model, pad_steps(rows, extra))
+            return result._replace(by_step=jax.tree.map(lambda array: array[:, :-extra], result.by_step))
         paths = plan.tile_paths(plan.work(job, model), count, steps, threads=1)
         if count <= paths:
             return _run_tile(job, model, rows)

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from hmmfix import parameters
 from hmmfix.emissions import Categorical
 from hmmfix.kernels.algebra import Algebra, Scaled
-from hmmfix.kernels.sweep import Chain, Evidence, Swept, sweep
+from hmmfix.kernels.sweep import Chain, Evidence, Swept, step_numbers, sweep
 from hmmfix.model import HMM
 
 # Past this, float32's spacing between log-densities would show in the beliefs.
@@ -54,6 +54,7 @@ class Verb:
     needs_edges: ClassVar[bool] = False
     has_totals: ClassVar[bool] = False
     continues: ClassVar[bool] = False
+    flows: ClassVar[bool] = False  # It only looks at the past, and only has outputs by step.
     in_one_piece: ClassVar[bool] = False  # It cannot be cut into blocks.
 
     def run(self, tile: "Tile") -> Result:
@@ -137,9 +138,9 @@ class Tile:
         An array with a step more or fewer than the observations keeps that many in each row.
         """
         stops = self.rows.lengths + (len(values) - len(self.obs))
-        active = jnp.arange(len(values), dtype=jnp.int32)[:, None] < stops[None]
-        values = jnp.where(active.reshape(active.shape + (1,) * (values.ndim - 2)), values, padding)
-        return parameters.cast(values, self.dtype).swapaxes(0, 1)
+        active = step_numbers(values)[None] < stops[:, None]
+        values = parameters.cast(values, self.dtype).swapaxes(0, 1)
+        return jnp.where(active.reshape(active.shape + (1,) * (values.ndim - 2)), values, padding)
 
 
 class Job(NamedTuple):

@@ -13,8 +13,10 @@ from hmmfix.engine.tile import Result, Tile, Verb
 from hmmfix.kernels import backward
 from hmmfix.kernels.algebra import einsum
 from hmmfix.kernels.paths import trace_back
-from hmmfix.kernels.sweep import Step, Swept
+from hmmfix.kernels.sweep import Step, Swept, step_numbers
 from hmmfix.model import HMM
+
+_RUN_NUMBERS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Score(Verb):
 @dataclass(frozen=True)
 class ScoreSteps(Verb):
     name = "the log-likelihood by step"
+    flows = True
 
     def run(self, tile: Tile) -> Result:
         swept = tile.sweep(keep=lambda step: step.log_likelihood)
@@ -51,6 +54,7 @@ class Continue(Verb):
 @dataclass(frozen=True)
 class Filter(Verb):
     name = "`filtered`"
+    flows = True
 
     def run(self, tile: Tile) -> Result:
         swept = tile.sweep(keep=lambda step: step.filtered)
@@ -63,6 +67,7 @@ class Filter(Verb):
 @dataclass(frozen=True)
 class Predict(Verb):
     name = "the array of next-symbol probabilities"
+    flows = True
 
     def run(self, tile: Tile) -> Result:
         swept = tile.sweep(keep=lambda step: step.predicted)
@@ -80,6 +85,7 @@ class Predict(Verb):
 @dataclass(frozen=True)
 class PredictTop(Verb):
     name = "the array of likeliest next symbols"
+    flows = True
     count: int
 
     def run(self, tile: Tile) -> Result:
@@ -106,64 +112,90 @@ def _usable_lengths(tile: Tile, swept: Swept) -> tuple[Array, Array]:
     return jnp.where(alive, tile.rows.lengths, 0), jnp.where(alive[:, None], after, 0)
 
 
-@dataclass(frozen=True)
-class _Smoother(Verb):
-    looks_back = True
+def _sweep_to_smooth(tile: Tile) -> tuple[Swept, backward.Past, backward.Future]:
+    swept = tile.sweep(keep=lambda step: (step.filtered, step.predicted))
+    lengths, after = _usable_lengths(tile, swept)
+    following = tile.algebra.arrange(tile.algebra.from_log(jnp.log(after)))
+    future = backward.Future(following, jnp.where(after.any(1), -1, lengths - 1))
+    return swept, backward.Past(step_numbers(tile.obs), *swept.kept), future
 
-    def outputs(self, tile: Tile, posterior: backward.Posterior, smoothed: Array) -> dict[str, Any]:
-        raise NotImplementedError
+
+@dataclass(frozen=True)
+class Smooth(Verb):
+    name = "the array of posteriors"
+    looks_back = True
+    counts: bool = False
+    pairs: bool = False
 
     def run(self, tile: Tile) -> Result:
-        swept = tile.sweep(keep=lambda step: (step.filtered, step.predicted))
-        lengths, after = _usable_lengths(tile, swept)
-        following = tile.algebra.arrange(tile.algebra.from_log(jnp.log(after)))
-        filtered, predicted = swept.kept
-        posterior = backward.smooth_back(tile.chain, filtered, predicted, lengths, following)
+        swept, past, future = _sweep_to_smooth(tile)
+        posterior = backward.smooth_back(tile.chain.reversed(), past, future)
         smoothed = tile.probabilities(posterior.smoothed)
-        first = smoothed[0].astype(jnp.float64)
-        return tile.result(swept, first=first, **self.outputs(tile, posterior, smoothed))
+        pairs = tile.by_step(backward.pair_posteriors(tile.chain, posterior)) if self.pairs else None
+        counts = backward.transition_counts(tile.chain, posterior, None) if self.counts else None
+        return tile.result(
+            swept,
+            by_step=(tile.by_step(smoothed), pairs),
+            by_row=parameters.cast(counts, tile.dtype),
+            first=smoothed[0].astype(jnp.float64),
+        )
+
+    def output_width(self, model: HMM) -> int:
+        return model.num_states + self.pairs * model.num_states**2
 
     def stored_width(self, model: HMM) -> int:
         return 2 * model.num_states + self.output_width(model)
 
 
 @dataclass(frozen=True)
-class Smooth(_Smoother):
-    name = "the array of posteriors"
-    counts: bool = False
-    pairs: bool = False
-
-    def outputs(self, tile: Tile, posterior: backward.Posterior, smoothed: Array) -> dict[str, Any]:
-        pairs = tile.by_step(backward.pair_posteriors(tile.chain, posterior)) if self.pairs else None
-        counts = backward.transition_counts(tile.chain, posterior, None) if self.counts else None
-        return {"by_step": (tile.by_step(smoothed), pairs), "by_row": parameters.cast(counts, tile.dtype)}
-
-    def output_width(self, model: HMM) -> int:
-        return model.num_states + self.pairs * model.num_states**2
-
-
-@dataclass(frozen=True)
-class Expect(_Smoother):
+class Expect(Verb):
     """Totals of expected transition counts and of the emission's statistics, weighted by `by_row`."""
 
+    looks_back = True
     needs_edges = True
     has_totals = True
 
     def of_emission(self, tile: Tile, obs: Array, weights: Array) -> tuple[Any, Array | None]:
         return tile.model.emission.statistics(obs, weights), None  # type: ignore[attr-defined]
 
-    def outputs(self, tile: Tile, posterior: backward.Posterior, smoothed: Array) -> dict[str, Any]:
-        given = tile.rows.by_row
-        weights = (
-            jnp.ones(smoothed.shape[1], smoothed.dtype) if given is None else given.astype(smoothed.dtype)
-        )
-        counts = backward.transition_counts(tile.chain, posterior, weights)
-        weighted = (smoothed * weights[None, :, None]).reshape(-1, tile.model.num_states)
-        statistics, by_obs = self.of_emission(tile, tile.obs.reshape(-1, *tile.obs.shape[2:]), weighted)
-        return {
-            "totals": parameters.cast((counts, statistics), jnp.float64),
-            "by_step": None if by_obs is None else tile.by_step(by_obs.reshape(tile.obs.shape)),
-        }
+    def run(self, tile: Tile) -> Result:
+        swept, past, future = _sweep_to_smooth(tile)
+        chain, dtype, given = tile.chain.reversed(), tile.algebra.dtype, tile.rows.by_row
+        weights = jnp.ones(len(tile.rows.lengths), dtype) if given is None else given.astype(dtype)
+
+        @jax.jit  # So that finding its shapes and scanning it share one trace.
+        def add_up(following: Array, past: backward.Past, obs: Array) -> Any:
+            posterior = backward.smooth_back(chain, past, future._replace(smoothed=following))
+            counts = backward.transition_counts(tile.chain, posterior, weights)
+            weighted = lax.collapse(tile.probabilities(posterior.smoothed) * weights[None, :, None], 0, 2)
+            statistics, by_obs = self.of_emission(tile, lax.collapse(obs, 0, 2), weighted)
+            return posterior.smoothed[0], parameters.cast((counts, statistics), jnp.float64), by_obs
+
+        def retreat(carry: Any, run: Any) -> Any:
+            following, totals, by_obs = add_up(carry[0], *run)
+            return (following, jax.tree.map(jnp.add, carry[1], totals)), by_obs
+
+        length = _run_length(tile)
+        runs = jax.tree.map(lambda array: array.reshape(-1, length, *array.shape[1:]), (past, tile.obs))
+        shapes = add_up.eval_shape(future.smoothed, *jax.tree.map(lambda array: array[0], runs))[1]
+        zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+        (first, totals), by_obs = lax.scan(retreat, (future.smoothed, zeros), runs, reverse=True)
+        by_obs = None if by_obs is None else tile.by_step(by_obs.reshape(tile.obs.shape))
+        first = tile.probabilities(first).astype(jnp.float64)
+        return tile.result(swept, by_step=by_obs, totals=totals, first=first)
+
+    def stored_width(self, model: HMM) -> int:
+        return 2 * model.num_states
+
+
+def _run_length(tile: Tile) -> int:
+    """Return how many steps to smooth and add up at a time: few enough that their posteriors stay in cache."""
+    steps, paths = tile.obs.shape[:2]
+    if tile.model.is_time_varying:
+        return steps
+    largest_total = max(leaf.size for leaf in jax.tree.leaves(tile.model))
+    most = max(max(_RUN_NUMBERS, 2 * largest_total) // (paths * tile.model.num_states), 1)
+    return next(length for length in range(min(most, steps), 0, -1) if steps % length == 0)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ An algebra hides both that layout and whether numbers are probabilities or their
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,6 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
+
+
+# Up to this many states, the paths rather than the states fill a CPU's vector registers.
+FEW_STATES = 6
+# Maxima have no library routine to compete with, so for them that layout wins for longer.
+FEW_STATES_FOR_MAXIMA = 24
 
 
 def matmul_precision() -> lax.Precision | None:
@@ -58,14 +63,8 @@ class Algebra(ABC):
         """Return `table[index]` in this algebra's layout."""
         return lookup(table.T, index, axis=1) if self.paths_last else lookup(table, index)
 
-    def fold(self, beliefs: Array, combine: Callable[..., Array], reduce: Callable[..., Array]) -> Array:
-        """Reduce over states; written out for few states, where it then fuses with its neighbours."""
-        if self.paths_last:
-            return functools.reduce(combine, jnp.unstack(beliefs, axis=-2))
-        return reduce(beliefs, axis=-1)
-
     def largest(self, beliefs: Array) -> Array:
-        return self.fold(beliefs, jnp.maximum, jnp.max)
+        return jnp.max(beliefs, self.state_axis)
 
     @abstractmethod
     def times(self, a: Array, b: Array) -> Array: ...
@@ -126,10 +125,10 @@ class Scaled(Algebra):
         return a * b
 
     def divide(self, a: Array, b: Array) -> Array:
-        return a / jnp.where(b >= self.tiny, b, 1)
+        return a / (b + (b < self.tiny).astype(b.dtype))
 
     def total(self, beliefs: Array) -> Array:
-        return self.fold(beliefs, jnp.add, jnp.sum)
+        return jnp.sum(beliefs, self.state_axis)
 
     def mix(self, beliefs: Array, matrix: Array) -> Array:
         if self.paths_last:

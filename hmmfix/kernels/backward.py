@@ -14,33 +14,46 @@ from hmmfix.kernels.algebra import Scaled, einsum
 from hmmfix.kernels.sweep import Chain
 
 
+class Past(NamedTuple):
+    """What a sweep found at some consecutive steps."""
+
+    steps: Int[Array, " T"]
+    filtered: Array
+    predicted: Array
+
+
+class Future(NamedTuple):
+    """The smoothed belief one step later; or zeros, and the step at which the sequence ends."""
+
+    smoothed: Array
+    last_step: Int[Array, " paths"]
+
+
 class Posterior(NamedTuple):
     """P(X_t = i, X_{t+1} = j given all) is `filtered[t, i] * A[i, j] * ratio[t, j]`."""
 
+    steps: Int[Array, " T"]
     filtered: Array
     smoothed: Array
     ratio: Array
 
 
-def smooth_back(
-    chain: Chain, filtered: Array, predicted: Array, lengths: Int[Array, " paths"], following: Array
-) -> Posterior:
-    """Smooth `[T, ...]` beliefs. `following` is the smoothed belief one step later, or zero at an end."""
-    algebra = chain.algebra
+def smooth_back(reversed_chain: Chain, past: Past, future: Future) -> Posterior:
+    """Smooth the beliefs of a sweep. Those past a sequence's end come out as zeros."""
+    algebra = reversed_chain.algebra
 
-    def retreat(carry: Any, beliefs: Any) -> Any:
-        t, later = carry
-        filtered, predicted = beliefs
+    def retreat(later: Array, step: Past) -> Any:
+        t, filtered, predicted = step
         ratio = algebra.divide(later, predicted)
-        joint = algebra.times(filtered, algebra.mix(ratio, chain.transition_after(t).T))
-        total = algebra.spread(algebra.total(joint))
-        at_end = jnp.where(algebra.spread(t < lengths), filtered, algebra.zero)
-        smoothed = jnp.where(total > algebra.zero, algebra.divide(joint, total), at_end)
-        return (t - 1, smoothed), (smoothed, ratio)
+        # At the last step of a sequence, nothing later favours any state.
+        least = jnp.where(t == future.last_step, algebra.one, algebra.zero).astype(ratio.dtype)
+        evidence = jnp.maximum(algebra.mix(ratio, reversed_chain.transition_after(t)), algebra.spread(least))
+        joint = algebra.times(filtered, evidence)
+        smoothed = algebra.divide(joint, algebra.spread(algebra.total(joint)))
+        return smoothed, (smoothed, ratio)
 
-    carry = (jnp.int32(len(filtered) - 1), following)
-    _, (smoothed, ratio) = lax.scan(retreat, carry, (filtered, predicted), reverse=True)
-    return Posterior(filtered, smoothed, ratio)
+    _, (smoothed, ratio) = lax.scan(retreat, future.smoothed, past, reverse=True)
+    return Posterior(past.steps, past.filtered, smoothed, ratio)
 
 
 def _pairs(chain: Chain, t: Array, filtered: Array, ratio: Array) -> Float[Array, "paths d d"]:
@@ -51,7 +64,7 @@ def _pairs(chain: Chain, t: Array, filtered: Array, ratio: Array) -> Float[Array
 
 def pair_posteriors(chain: Chain, posterior: Posterior) -> Float[Array, "T paths d d"]:
     """Return P(X_t = i, X_{t+1} = j given all) for each step."""
-    steps = (jnp.arange(len(posterior.ratio)), posterior.filtered, posterior.ratio)
+    steps = (posterior.steps, posterior.filtered, posterior.ratio)
     return lax.map(lambda step: _pairs(chain, *step), steps)
 
 
@@ -76,4 +89,4 @@ def transition_counts(chain: Chain, posterior: Posterior, weights: Array | None)
 
     paths, d = algebra.arrange(posterior.ratio).shape[1:]
     zeros = jnp.zeros((paths, d, d) if weights is None else chain.transition.shape, jnp.float64)
-    return lax.scan(add, zeros, (jnp.arange(len(posterior.ratio)), posterior.filtered, posterior.ratio))[0]
+    return lax.scan(add, zeros, (posterior.steps, posterior.filtered, posterior.ratio))[0]

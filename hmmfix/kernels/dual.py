@@ -13,12 +13,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from hmmfix.kernels.algebra import Algebra, Scaled
+from hmmfix.kernels.algebra import FEW_STATES, Algebra, Scaled
 
 # With fewer numbers than this in a step, starting an operation costs more than running it.
 _NARROW = 512
-# Up to this many states, `layers` puts the paths last.
-_FEW_STATES = 6
 
 
 class Tables(NamedTuple):
@@ -189,7 +187,7 @@ def first_stack(algebra: Algebra, tables: Tables, paths: int, count: int) -> Arr
 
 def layers(tables: Tables, z: Int[Array, "T n"], count: int) -> Float[Array, "T n d"]:
     """Apply `count` projected layers of N to the uniform guess; a gradient keeps one array a layer."""
-    algebra = Scaled(tables.initial.dtype, len(tables.initial) <= _FEW_STATES)
+    algebra = Scaled(tables.initial.dtype, len(tables.initial) <= FEW_STATES)
 
     def advance(stack: Array, z: Array) -> Any:
         stack = advance_layers(algebra, tables, stack, z, from_token=False)

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from hmmfix.kernels.algebra import Algebra, lookup
-from hmmfix.kernels.sweep import Chain
+from hmmfix.kernels.sweep import Chain, step_numbers
 
 
 def cumulative(probabilities: Float[Array, "... k"]) -> Float[Array, "... k"]:
@@ -50,7 +50,7 @@ def _first_best(algebra: Algebra, scores: Array) -> Int[Array, " paths"]:
     # Two plain reductions vectorise on the CPU, where argmax's paired reduction does not.
     states = lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim + algebra.state_axis)
     best = jnp.where(scores == algebra.spread(algebra.largest(scores)), states, jnp.iinfo(jnp.int32).max)
-    return algebra.fold(best, jnp.minimum, jnp.min)
+    return jnp.min(best, algebra.state_axis)
 
 
 def _draw_one(algebra: Algebra, scores: Array, uniform: Array) -> Int[Array, " paths"]:
@@ -74,14 +74,12 @@ def trace_back(
     algebra = chain.algebra
     d = chain.transition.shape[-1]
 
-    def retreat(carry: Any, step: Any) -> Any:
-        t, later = carry
-        filtered, uniform = step
+    def retreat(later: Array, step: Any) -> Any:
+        t, filtered, uniform = step
         into = algebra.rows(chain.transition_after(t).T, jnp.clip(later, 0, d - 1))
         scores = algebra.times(filtered, jnp.where(algebra.spread(later >= 0), into, algebra.one))
         state = _first_best(algebra, scores) if uniform is None else _draw_one(algebra, scores, uniform)
         state = jnp.where(t < lengths, state, -1)
-        return (t - 1, state), state
+        return state, state
 
-    carry = (jnp.int32(len(filtered) - 1), following)
-    return lax.scan(retreat, carry, (filtered, uniform), reverse=True)[1]
+    return lax.scan(retreat, following, (step_numbers(filtered), filtered, uniform), reverse=True)[1]

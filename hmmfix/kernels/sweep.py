@@ -12,6 +12,11 @@ from jaxtyping import Array, Bool, Float, Int
 from hmmfix.kernels.algebra import Algebra, MaxPlus, Scaled
 
 
+def step_numbers(steps: Array) -> Int[Array, " T"]:
+    """Number the steps, to scan over: a counter in the carry would add two operations to each."""
+    return jnp.arange(len(steps), dtype=jnp.int32)
+
+
 class Evidence(NamedTuple):
     """One step's likelihood of each state, which is `likelihood * exp(log_scale)`."""
 
@@ -26,6 +31,10 @@ class Chain(NamedTuple):
     algebra: Algebra
     transition: Float[Array, "*steps d d"]
     evidence: Callable[[Array], Evidence]
+
+    def reversed(self) -> "Chain":
+        """Return the chain with its matrices transposed, once rather than inside each product."""
+        return self._replace(transition=lax.optimization_barrier(self.transition.mT))
 
     def transition_after(self, step: Array) -> Float[Array, "d d"]:
         if self.transition.ndim == 2:
@@ -89,8 +98,8 @@ def sweep(
     algebra = chain.algebra
     guard = algebra if isinstance(algebra, Scaled) and algebra.guarded else None
 
-    def advance(carry: Any, x: Array) -> Any:
-        t, total, before = carry
+    def advance(carry: Any, step: Any) -> Any:
+        (total, before), (t, x) = carry, step
         nu, flushed, _ = before
         transition = chain.transition_after(t)
         e, log_scale, observed = chain.evidence(x)
@@ -111,11 +120,11 @@ def sweep(
         if resumable:
             active = algebra.spread(t < lengths)
             after = jax.tree.map(lambda new, old: jnp.where(active, new, old), after, before)
-        return (t + 1, total + log_p, after), keep(Step(filtered, predicted, log_p))
+        return (total + log_p, after), keep(Step(filtered, predicted, log_p))
 
     beliefs: Any = (start, _Flushed.at_start(guard, start) if guard else None, start if resumable else None)
-    carry = (jnp.int32(0), jnp.zeros(len(lengths), jnp.float64), beliefs)
-    (_, total, (end, flushed, last)), kept = lax.scan(advance, carry, obs)
+    carry = (jnp.zeros(len(lengths), jnp.float64), beliefs)
+    (total, (end, flushed, last)), kept = lax.scan(advance, carry, (step_numbers(obs), obs))
     if guard:
         harmless = flushed.is_harmless(guard, end, 0.0 if resumable else guard.negligible)
         total = jnp.where(harmless, total, jnp.nan)

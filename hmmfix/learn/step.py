@@ -1,18 +1,21 @@
 """One step of Baum-Welch."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from hmmfix import engine, parameters
+from hmmfix.emissions import Emission, Gaussian
 from hmmfix.engine import verbs
+from hmmfix.engine.tile import Tile
 from hmmfix.learn import families
 from hmmfix.learn.expectation import exact_counts
-from hmmfix.learn.families import Units
 from hmmfix.learn.space import Counts, Extra, Space, maximise
-from hmmfix.learn.windows import Windows
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
 
@@ -26,34 +29,55 @@ class Stepped(NamedTuple):
     log_likelihood: Any
 
 
+def _map_gaussians(change: Callable[..., Gaussian], *trees: Any) -> Any:
+    def is_gaussian(node: Any) -> bool:
+        return isinstance(node, Gaussian)
+
+    return jax.tree.map(lambda *n: change(*n) if is_gaussian(n[0]) else n[0], *trees, is_leaf=is_gaussian)
+
+
+def _centred(tree: Any) -> Any:
+    """Move each Gaussian to its origin, so that moments do not cancel on data far from zero."""
+    return _map_gaussians(
+        lambda part: part.shifted(-part.origin), parameters.cast(tree, parameters.widest_float())
+    )
+
+
+def _origins(emission: Emission) -> Array:
+    found = [
+        [gaussian.origin for gaussian in families.gaussians(part)] or [jnp.zeros(part.event_shape)]
+        for part in families.parts(emission)
+    ]
+    return jnp.concatenate([origin.ravel() for (origin,) in found]).reshape(emission.event_shape)
+
+
+@dataclass(frozen=True)
+class _ExpectCentred(verbs.Expect):
+    def of_emission(self, tile: Tile, obs: Array, weights: Array) -> tuple[Any, None]:
+        emission = tile.model.emission
+        if families.gaussians(emission):
+            emission, obs = _centred(emission), obs.astype(jnp.float64) - _origins(emission)[None]
+        return emission.statistics(obs, weights), None
+
+
 @jax.jit
 def _maximise(model: HMM, counts: Counts) -> HMM:
-    return maximise(_UNCONSTRAINED, parameters.cast(model, counts.initial.dtype), counts, Extra())
+    improved = parameters.cast(maximise(_UNCONSTRAINED, _centred(model), counts, Extra()), model.dtype)
+    return _map_gaussians(lambda part, earlier: part.shifted(earlier.origin), improved, model)
 
 
 def em_step(model: HMM, obs: Any, lengths: Any = None) -> Stepped:
     """Take one step of pure maximum-likelihood EM: no prior, floor or extrapolation. Zeros stay zeros.
 
-    It also works under `jit` and `vmap`. There, Gaussian data should lie within some tens of standard
-    deviations of zero, because it is not centred first.
+    It also works under `jit` and `vmap`.
     """
     batch = engine.read(model, obs, lengths)
     model.require_constant_transition("em_step")
-    if is_traced((model, [group[:2] for group in batch.groups])):
-        log_likelihoods, counts = exact_counts(verbs.Expect(), model, batch)
-        return Stepped(parameters.cast(_maximise(model, counts), model.dtype), jnp.sum(log_likelihoods))
-
-    units = Units.none(model.emission)
-    if families.gaussians(model.emission):
-        units = Units.of(Windows.cut(batch, 256).steps(), model.emission)
-        units = units._replace(scale=np.ones_like(units.scale))
-    batch = batch._replace(
-        groups=[g._replace(values=units.standardise(np.asarray(g.values))) for g in batch.groups]
-    )
-    with jax.enable_x64(model.dtype == np.float64):
-        centred = families.rebuild(model, units.inverse)
-    log_likelihoods, counts = exact_counts(verbs.Expect(), centred, batch)
-    with jax.enable_x64(True):
-        improved = _maximise(centred, counts)
-    with jax.enable_x64(model.dtype == np.float64):
-        return Stepped(families.rebuild(improved, units), float(np.sum(log_likelihoods)))
+    log_likelihoods, counts = exact_counts(_ExpectCentred(), model, batch)
+    if is_traced(counts):
+        return Stepped(_maximise(model, counts), jnp.sum(log_likelihoods))
+    with jax.core.eval_context(), jax.enable_x64(True):
+        improved = _maximise(model, counts)
+    for part in families.gaussians(improved.emission):
+        part.check_covariances(np.asarray(part.covariances))
+    return Stepped(improved, float(np.sum(log_likelihoods)))
