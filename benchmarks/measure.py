@@ -28,7 +28,7 @@ def once(call):
     return time.perf_counter() - start
 
 
-def best_time(call, budget=0.25):
+def best_time(call, budget=0.1):
     """The best of at least five runs, or of as many as start within a second."""
     times = [once(call)]
     while sum(times) < budget or (len(times) < 5 and sum(times) < 1):

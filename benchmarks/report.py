@@ -1,6 +1,6 @@
 """Turn the cells that run.py wrote into the table and the plot of docs/benchmarks.md.
 
-python benchmarks/report.py cells.json docs/images/speed.png
+python benchmarks/report.py docs/images/speed.png cells.json [more.json ...]
 """
 
 import json
@@ -18,7 +18,7 @@ def shape_of(cell):
 
 
 def meets_target(cell):
-    return cell["ratio"] >= (1 if cell["name"] == "tiny" else TARGET_RATIO) or cell["share"] >= TARGET_SHARE
+    return cell["ratio"] >= TARGET_RATIO or cell["share"] >= TARGET_SHARE
 
 
 def entry(cell):
@@ -54,8 +54,9 @@ def plot(cells, path):
     save_figure(figure, path)
 
 
-def main(source, picture=None):
-    run = json.loads(Path(source).read_text())
+def main(picture, *sources):
+    runs = [json.loads(Path(source).read_text()) for source in sources]
+    run = {"machine": runs[0]["machine"], "cells": [cell for run in runs for cell in run["cells"]]}
     print(run["machine"], end="\n\n")
     for family in dict.fromkeys(cell["family"] for cell in run["cells"]):
         print_table([cell for cell in run["cells"] if cell["family"] == family])
@@ -65,8 +66,7 @@ def main(source, picture=None):
         f"{sum(map(meets_target, large))} of {len(large)} cells meet the target; "
         f"median time compiling {statistics.median(cell['compile_seconds'] for cell in large):.1f} s."
     )
-    if picture:
-        plot(run["cells"], picture)
+    plot(large, picture)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import measure
 import numpy as np
 
 CHECKED_STEPS = 20_000
+PEER_SECONDS = 0.1
 # Mean absolute difference over mean size. Float32 peers misplace up to 1% of Viterbi's states even here.
 TOLERANCE = {"hmmlearn": 1e-4, "dynamax": 2e-3, "dynamax parallel": 2e-3}
 PATH_TOLERANCE = 0.05
@@ -54,8 +55,8 @@ def run_cell(verb, case):
     probes = check_agreement(verb, checked)
     ours, peers = measure.timing(contenders.ours(verb, case)[0]), {}
     for name, probe in probes.items():
-        # hmmlearn and the parallel scan can take minutes, so they get about a second's worth of the data.
-        part = case if name == "dynamax" else case.first(max(int(checked.steps / probe), checked.steps))
+        # hmmlearn and the parallel scan can take minutes, so they are timed on a part and scaled.
+        part = case if name == "dynamax" else case.first(int(checked.steps * max(PEER_SECONDS / probe, 1)))
         if contender := contenders.PEERS[name](verb, part):
             found = measure.timing(contender[0])
             peers[name] = found._replace(seconds=found.seconds * case.steps / part.steps)
@@ -100,6 +101,7 @@ def main():
             label = f"{shape.name} d={shape.states} {shape.sequences}x{shape.steps} {family} {verb}"
             print(f"{label:56} {ratio:6.1f}x {share:4.0%} of limit  {times}", flush=True)
             cell = {"family": family, "verb": verb, "ratio": ratio, "share": share, "peer": fastest}
+            cell["peer_seconds"] = {name: found.seconds for name, found in peers.items()}
             cells.append(shape._asdict() | cell | ours._asdict())
             if options.json:
                 options.json.write_text(json.dumps({"machine": machine, "cells": cells}))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,13 @@ class Alphabet:
     """Labels in the order of their symbols. Labels outside it are an error, or count as `unknown`."""
 
     def __init__(self, labels: Iterable[str], unknown: str | None = None) -> None:
-        self.labels = tuple(str(label) for label in labels)
+        labels = tuple(labels)
+        if any(isinstance(label, Real) and label != code for code, label in enumerate(labels)):
+            raise ValueError(
+                "numbers in observations are always symbols from 0, never labels: "
+                "make strings of both the alphabet and the observations"
+            )
+        self.labels = tuple(map(str, labels))
         self.unknown = unknown
         self._codes = {label: code for code, label in enumerate(self.labels)}
         if len(self._codes) < len(self.labels):
@@ -59,6 +66,14 @@ class Alphabet:
         table[list(characters)] = list(characters.values())
         return table
 
+    def reads_as_texts(self, items: Iterable[Any]) -> bool:
+        """Tell a list of texts from one sequence of labels, some of which may be unknown phrases."""
+        others = [item for item in items if isinstance(item, str) and item not in self._codes]
+        if self.is_characters:
+            return any(len(item) != 1 for item in others)
+        words = [word for item in others if len(parts := item.split()) > 1 for word in parts]
+        return 2 * sum(word in self._codes for word in words) > len(words)
+
     def encode(self, labels: Any) -> np.ndarray:
         """Return the symbols of a string or a sequence of labels, in which None and NaN are missing."""
         if isinstance(labels, str) and self.is_characters:
@@ -76,7 +91,10 @@ class Alphabet:
         return symbols
 
     def _encode_one(self, label: Any) -> int:
-        if label is None or label != label or label == MISSING:
+        if isinstance(label, str):
+            return self._codes.get(label, self._outside)
+        # Neither NaN nor pandas' NA is plainly equal to itself.
+        if label is None or str(label == label) != "True" or label == MISSING:
             return MISSING
         return self._codes.get(str(label), self._outside)
 

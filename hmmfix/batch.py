@@ -98,15 +98,24 @@ def split(values: Any, lengths: Any) -> list[Any]:
         raise ValueError("lengths must be a list of whole numbers, none of them negative")
     if lengths.sum() != len(values):
         raise ValueError(f"lengths add up to {lengths.sum()}, but there are {len(values)} observations")
-    rows = (
-        values.iloc
-        if hasattr(values, "iloc")
-        else values
-        if isinstance(values, str)
-        else np.asanyarray(values)
-    )
+    is_kept = isinstance(values, str | np.ndarray)
+    rows = getattr(values, "iloc", None) or (values if is_kept else _host_array(values, Emission()))
     stops = np.cumsum(lengths).tolist()
     return [rows[stop - length : stop] for stop, length in zip(stops, lengths.tolist(), strict=True)]
+
+
+def as_chunk(obs: Any, emission: Emission) -> Any:
+    """Make a sequence of one observation, and leave a sequence as it is."""
+    if isinstance(obs, str):
+        alphabet = getattr(emission, "alphabet", None)
+        return [obs] if alphabet is not None and obs in alphabet else obs
+    if obs is np.ma.masked:
+        return [None]
+    is_record = emission.names and hasattr(obs, "keys")
+    if not is_record and np.ndim(obs) != len(emission.event_shape):
+        return obs
+    values = _host_array(obs, emission)
+    return values[None] if values.ndim == len(emission.event_shape) else values
 
 
 def as_batch(obs: Any, lengths: Any, emission: Emission) -> Batch:
@@ -162,10 +171,7 @@ def _is_list_of_sequences(obs: Any, emission: Emission) -> bool:
     first = next(iter(obs))
     if isinstance(first, str):
         alphabet = getattr(emission, "alphabet", None)
-        if alphabet is None:
-            return False
-        texts = (text for text in obs if isinstance(text, str) and text not in alphabet)
-        return any(len(text if alphabet.is_characters else text.split()) != 1 for text in texts)
+        return alphabet is not None and alphabet.reads_as_texts(obs)
     return _depth(first) > len(emission.event_shape)
 
 
@@ -199,10 +205,10 @@ def _numbers(obs: Any, emission: Emission, where: str) -> Any:
 
 
 def _host_array(obs: Any, emission: Emission) -> np.ndarray:
-    if (names := getattr(emission, "names", None)) and hasattr(obs, "keys"):
+    if (names := emission.names) and hasattr(obs, "keys"):
         if absent := [name for name in names if name not in obs]:
             raise ValueError(f"the column {absent[0]!r} is absent")
-        return np.column_stack([_host_array(obs[name], Emission()).astype(object) for name in names])
+        return np.stack([_host_array(obs[name], Emission()) for name in names], -1)
     if hasattr(obs, "iloc"):
         values = obs.to_numpy()
         if values.dtype == object:
@@ -210,7 +216,11 @@ def _host_array(obs: Any, emission: Emission) -> np.ndarray:
         return values[:, 0] if values.shape[1:] == (1,) and not emission.event_shape else values
     if isinstance(obs, np.ma.MaskedArray):
         return np.ma.filled(obs.astype(float if obs.dtype.kind in "biuf" else object), np.nan)
+    if isinstance(obs, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in obs[:1]):
+        return _host_array(np.ma.stack(obs), emission)
     values = np.asarray(obs)
+    if values.dtype == jnp.bfloat16:
+        return values.astype(np.float32)
     # NumPy would turn the NaN of ["a", NaN] into the label "nan".
     return np.asarray(obs, object) if values.dtype.kind == "U" else values
 

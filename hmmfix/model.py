@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from hmmfix import parameters
 from hmmfix.alphabet import Alphabet
 from hmmfix.emissions import Categorical, Emission
-from hmmfix.pytree import Frozen
+from hmmfix.pytree import Frozen, is_traced
 
 
 class HMM(Frozen):
@@ -106,25 +106,50 @@ class HMM(Frozen):
 class Unconstrained(Frozen):
     """A model's parameters as a pytree of real arrays that any optimiser may move."""
 
-    static = ("family",)
+    static = ("family", "zeros")
     initial: Array
     transition: Array
     emission: Any
     family: Any
+    # For each array, which entries stand for probability 0. Being static, no optimiser can touch them.
+    zeros: tuple[bytes, ...] | None
 
 
 def to_unconstrained(model: HMM) -> Unconstrained:
-    """Return logits, log-scales and the like. Zero probabilities stay zero however these are moved."""
-    return Unconstrained.assemble(
+    """Return logits, log-scales and the like. Zero probabilities stay zero however these are moved.
+
+    Call it outside `jit`: in a trace the zeros are not known, and stay as logits of -1e9.
+    """
+    params = Unconstrained.assemble(
         initial=parameters.to_logits(*model.stored_initial),
         transition=parameters.to_logits(*model.stored_transition),
         emission=model.emission.to_unconstrained(),
         family=jax.tree.structure(model.emission),
+        zeros=None,
     )
+    if is_traced(params):
+        return params
+    leaves, structure = jax.tree.flatten_with_path(params)
+    zeros = [
+        (np.asarray(leaf) == parameters.ZERO_LOGIT) & ("mean" not in jax.tree_util.keystr(path))
+        for path, leaf in leaves
+    ]
+    if not any(map(np.any, zeros)):
+        return params
+    cleared = structure.unflatten(
+        jnp.where(zero, 0, leaf) for zero, (_, leaf) in zip(zeros, leaves, strict=True)
+    )
+    return cleared.evolve(zeros=tuple(zero.tobytes() for zero in zeros))
 
 
 def from_unconstrained(params: Unconstrained) -> HMM:
     """Return the model that `to_unconstrained`'s parameters describe, differentiably."""
+    if params.zeros is not None:
+        leaves, structure = jax.tree.flatten(params)
+        params = structure.unflatten(
+            jnp.where(np.frombuffer(zero, bool).reshape(leaf.shape), parameters.ZERO_LOGIT, leaf)
+            for zero, leaf in zip(params.zeros, leaves, strict=True)
+        )
     template = jax.tree.unflatten(params.family, [0] * params.family.num_leaves)
     initial, initial_tail = parameters.from_logits(jnp.asarray(params.initial))
     transition, transition_tail = parameters.from_logits(jnp.asarray(params.transition))

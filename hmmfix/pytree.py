@@ -20,6 +20,8 @@ class Frozen:
     static: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
+        inherited = (name for base in cls.__mro__ for name in vars(base).get("static", ()))
+        cls.static = tuple(dict.fromkeys(inherited))
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten, cls._flatten)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -28,7 +30,7 @@ class Frozen:
         object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        shown = (f"{k}={v!r}" for k, v in vars(self).items() if not k.startswith("_") and v is not None)
         return f"{type(self).__name__}({', '.join(shown)})"
 
     @classmethod
@@ -53,7 +55,7 @@ class Frozen:
     def _flatten(self) -> tuple[list[Any], Any]:
         attributes, static = vars(self), self.static
         names = tuple(sorted(attributes.keys() - static))
-        return [attributes[name] for name in names], (names, tuple([attributes[name] for name in static]))
+        return [attributes[name] for name in names], (names, tuple([getattr(self, name) for name in static]))
 
     def _flatten_with_keys(self) -> tuple[list[Any], Any]:
         children, structure = self._flatten()

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hmmfix import engine, parameters
+from hmmfix.batch import as_chunk
 from hmmfix.engine import verbs
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
@@ -44,9 +45,8 @@ class Stream:
         if is_traced(chunk):
             raise ValueError("a stream runs outside jit, vmap and grad: use hf.filter there")
         model = self._remaining_model()
-        is_one = not isinstance(chunk, str) and np.ndim(chunk) == len(model.emission.event_shape)
         try:
-            batch = engine.read(model, [np.asarray(chunk).tolist()] if is_one else chunk)
+            batch = engine.read(model, as_chunk(chunk, model.emission))
             if batch.size != 1:
                 raise ValueError("a stream follows one sequence, but the chunk holds several")
             result = engine.run(verbs.Continue(), model, batch, before=[self.log_predicted[None]]).results[0]
@@ -54,11 +54,14 @@ class Stream:
             raise type(error)(f"in the chunk that starts at step {self.num_steps}: {error}") from None
         if batch.longest == 0:
             return self
-        is_past_last_transition = model.is_time_varying and batch.longest > len(model.transition)
+        num_steps = self.num_steps + batch.longest
+        is_past_last_transition = model.is_time_varying and num_steps > len(self.model.transition)
+        if is_past_last_transition and num_steps > len(self.model.transition) + 1:
+            raise ValueError(f"the model's {len(self.model.transition)} transition matrices are used up")
         return replace(
             self,
             log_likelihood=self.log_likelihood + float(result.log_likelihood[0]),
-            num_steps=self.num_steps + batch.longest,
+            num_steps=num_steps,
             log_filtered=result.last[0],
             log_predicted=np.full(model.num_states, np.nan) if is_past_last_transition else result.end[0],
         )
@@ -66,9 +69,9 @@ class Stream:
     def _remaining_model(self) -> HMM:
         if not self.model.is_time_varying:
             return self.model
-        if self.num_steps > len(self.model.transition):
-            raise ValueError(f"the model's {len(self.model.transition)} transition matrices are used up")
-        transition, tail = (np.asarray(array)[self.num_steps :] for array in self.model.stored_transition)
+        # The last step needs no matrix, but the sweep must have one.
+        first = min(self.num_steps, len(self.model.transition) - 1)
+        transition, tail = (np.asarray(array)[first:] for array in self.model.stored_transition)
         return self.model.evolve(transition=transition, _transition_tail=tail)
 
 

@@ -39,7 +39,9 @@ def check(found, initial, transition, logs):
 
 
 @pytest.mark.parametrize("verbs", [every_verb, traced_every_verb], ids=["host", "jit"])
-@pytest.mark.parametrize(("d", "steps", "seeds"), [(3, 250, 4), (9, 250, 2), (3, 17_000, 1)])
+@pytest.mark.parametrize(
+    ("d", "steps", "seeds"), [(3, 250, 4), (9, 250, 2), pytest.param(3, 17_000, 1, marks=pytest.mark.slow)]
+)
 def test_random_models_match_the_reference(verbs, d, steps, seeds):
     for kind in ref.KINDS:
         for seed in range(seeds):

@@ -145,3 +145,17 @@ def test_a_value_outside_the_support_is_named(name, value):
 def test_bad_parameters_are_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["host", "jit"])
+def test_em_and_gradients_far_from_zero(transform):
+    means = 1e9 + np.array([0.5, 3.25])
+    obs = np.random.default_rng(0).normal(means.repeat(20))
+    model = hf.HMM(INITIAL, TRANSITION, hf.Gaussian(means, [1, 1]))
+    weights = ref.forward_backward(INITIAL, TRANSITION, stats.norm.logpdf(obs[:, None], means)).smoothed
+    moved = (weights * (obs[:, None] - means)).sum(0)
+    stepped = transform(lambda model: hf.em_step(model, obs).model)(model)
+    np.testing.assert_allclose(stepped.emission.means - means, moved / weights.sum(0), atol=1e-5)
+    if transform is jax.jit:
+        gradient = jax.grad(lambda model: hf.log_likelihood(model, obs))(model)
+        np.testing.assert_allclose(gradient.emission.means, moved, atol=1e-4)

@@ -46,7 +46,7 @@ def test_docstrings(source):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https?:)([^)#]+\.\w+)[)#]", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 

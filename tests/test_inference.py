@@ -129,12 +129,12 @@ def test_a_prompt_is_continued():
 @pytest.mark.parametrize("kind", ["dense", "sparse", "identity", "left_to_right", "varying"])
 def test_a_stream_gives_what_the_whole_array_gives(kind):
     tables = (
-        example(1205) if kind == "varying" else ref.random_parameters(np.random.default_rng(1), kind, 3, 4)
+        example(1204) if kind == "varying" else ref.random_parameters(np.random.default_rng(1), kind, 3, 4)
     )
     obs = np.concatenate([[1, -1, 1, 1, 1], np.full(600, 0), np.full(600, 1)])
     expected = ref.forward_backward(*tables[:2], ref.symbol_logs(tables[2], obs))
     state = hf.stream(hf.HMM(*tables))
-    for chunk in (obs[0], [], obs[1:5], obs[5:605], obs[605:]):
+    for chunk in (obs[0], [], obs[1:5], obs[5:605], obs[605:-1], obs[-1]):
         state = state.update(chunk)
         ref.assert_log_likelihood(state.log_likelihood, expected.so_far[state.num_steps - 1], state.num_steps)
         ref.assert_probabilities(state.filtered, expected.filtered[state.num_steps - 1])

@@ -172,3 +172,40 @@ def test_a_result_too_large_for_memory_is_refused():
     model = hf.HMM([1], [[1]], np.full((1, 50_000), 2e-5))
     with pytest.raises(MemoryError, match=r"next-symbol probabilities .* GB.*predict_top"):
         hf.predict(model, np.zeros((10_000, 10_000), np.int8))
+
+
+def test_numbers_are_symbols_even_beside_a_gap_and_never_labels():
+    digits = hf.HMM(*TABLES[:2], hf.Categorical(TABLES[2], alphabet="1234"))
+    ref.assert_log_likelihood(
+        hf.log_likelihood(digits, [2, 0, None, 3, 1]), expected(CODES).log_likelihood, 5
+    )
+    with pytest.raises(ValueError, match="make strings"):
+        hf.fit([1, 2] * 30, 2, alphabet=[1, 2, 3])
+
+
+@pytest.mark.parametrize("odd", ["page view", "password reset", ""])
+def test_an_unknown_phrase_is_one_event(odd):
+    events = hf.Alphabet(["login", "?", "view", "log out"], unknown="?")
+    model, total = (
+        hf.HMM(*TABLES[:2], hf.Categorical(TABLES[2], events)),
+        expected([0, 1, -1, 3]).log_likelihood,
+    )
+    obs = ["login", odd, pd.NA, "log out"]
+    ref.assert_log_likelihood(hf.log_likelihood(model, obs), total, 4)
+    ref.assert_log_likelihood(hf.stream(model).update(obs[:3]).update("log out").log_likelihood, total, 4)
+    ref.assert_log_likelihood(hf.log_likelihood(model, hf.split([*obs[:2], np.nan, obs[3]], [4])), [total], 4)
+
+
+def test_a_fit_to_a_frame_remembers_its_columns(tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).normal([0, 50], 1, (40, 2)), columns=["a", "b"])
+    hf.save(tmp_path / "model.json", hf.fit(frame, 1).model)
+    model, swapped = hf.load(tmp_path / "model.json"), frame[["b", "a"]]
+    assert hf.log_likelihood(model, swapped) == hf.log_likelihood(model, frame.to_numpy())
+    first = hf.stream(model).update(swapped.iloc[0]).log_likelihood
+    assert first == pytest.approx(hf.log_likelihood(model, frame[:1]))
+    masked = hf.stream(model).update(np.ma.masked_equal([0, 999], 999)).log_likelihood
+    assert masked == pytest.approx(hf.log_likelihood(model, [[0, np.nan]]))
+
+
+def test_one_long_label_does_not_make_labels_texts():
+    assert len(hf.fit(["login", "view"] * 20 + ["GET /" + "x" * 70], 1).model.alphabet) == 3

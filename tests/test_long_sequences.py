@@ -9,6 +9,7 @@ from hmmfix.engine import ladder
 from tests import reference as ref
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "sticky", "left_to_right"])
 def test_two_million_steps(kind):
     steps, rng = 2_000_000, np.random.default_rng(0)
@@ -83,3 +84,18 @@ def test_paths_drawn_in_blocks_follow_the_posterior_across_boundaries():
     moves = np.bincount((3 * paths[boundaries] + paths[boundaries + 1]).ravel(), minlength=9).reshape(3, 3)
     pairs = ref.forward_backward(initial, transition, ref.symbol_logs(emission, obs)).pairs
     np.testing.assert_allclose(moves / moves.sum(), pairs[boundaries].mean(0), atol=0.04)
+
+
+@pytest.mark.parametrize("kind", ["dense", "identity"])
+def test_a_batch_that_flows_through_short_tiles(kind):
+    rng = np.random.default_rng(4)
+    initial, transition, emission = ref.random_parameters(rng, kind, 9, 4)
+    obs, lengths = np.sort(rng.integers(4, size=(200, 1000))), rng.integers(1000, size=200)
+    lengths[[0, 199]] = 1000, 333
+    found = hf.filter(hf.HMM(initial, transition, emission), obs, lengths)
+    for row in (0, 199):
+        logs = ref.symbol_logs(ref.as_stored(emission), obs[row, : lengths[row]])
+        expected = ref.forward_backward(initial, transition, logs)
+        ref.assert_probabilities(found.filtered[row, : len(logs)], expected.filtered)
+        ref.assert_log_likelihood(found.log_likelihood[row], expected.log_likelihood, len(logs))
+    assert not found.filtered[199, 333:].any()

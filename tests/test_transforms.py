@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import hmmfix as hf
@@ -43,12 +44,17 @@ def assert_gradient(found, expected, atol=1e-4):
         np.testing.assert_allclose(part, want, atol=atol, rtol=1e-4)
 
 
+def traced_params(*tables):
+    """Parameters whose zeros are not static, so that all models share one compiled gradient."""
+    return jax.jit(hf.to_unconstrained)(hf.HMM(*tables))
+
+
 @pytest.mark.parametrize("kind", ref.KINDS)
 def test_gradient_is_the_expected_counts_and_ignores_padding_and_impossible_rows(kind):
     for seed in range(4):
         tables = example(kind, seed)
         padded = np.where(np.arange(40) < LENGTHS[:, None], OBS, 99)
-        found = likelihood_gradient(hf.to_unconstrained(hf.HMM(*tables)), padded, LENGTHS)
+        found = likelihood_gradient(traced_params(*tables), padded, LENGTHS)
         assert_gradient(found, expected_gradient(*tables, [o[:n] for o, n in zip(OBS, LENGTHS, strict=True)]))
 
 
@@ -57,14 +63,14 @@ def test_an_impossible_row_adds_nothing_to_the_gradient():
     emission = np.column_stack([emission[:, :3] / emission[:, :3].sum(1, keepdims=True), np.zeros(3)])
     obs = np.minimum(OBS, 2)
     obs[1, 3] = 3
-    found = likelihood_gradient(hf.to_unconstrained(hf.HMM(initial, transition, emission)), obs, LENGTHS)
+    found = likelihood_gradient(traced_params(initial, transition, emission), obs, LENGTHS)
     assert_gradient(found, expected_gradient(initial, transition, emission, [obs[0], obs[3, :23]]))
 
 
 @pytest.mark.parametrize("kind", ["dense", "sticky", "identity"])
 def test_gradient_of_a_long_sequence(kind):
     tables, obs = example(kind), np.random.default_rng(1).integers(4, size=17_000)
-    found = likelihood_gradient(hf.to_unconstrained(hf.HMM(*tables)), obs, None)
+    found = likelihood_gradient(traced_params(*tables), obs, None)
     assert_gradient(found, expected_gradient(*tables, [obs]), atol=5e-3)
 
 
@@ -85,7 +91,7 @@ def test_belief_gradients_match_finite_differences(transition, obs):
         found = ref.forward_backward([0.5, 0.5], transition, logs)
         return (found.filtered[-1] @ transition)[0] + 3 * found.smoothed[1, 1]
 
-    params = hf.to_unconstrained(hf.HMM([0.5, 0.5], transition, [[0.9, 0.1], [0.1, 0.9]]))
+    params = traced_params([0.5, 0.5], transition, [[0.9, 0.1], [0.1, 0.9]])
     found = belief_gradient(params, np.array(obs))
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(found))
     assert found.emission[0, 0] == pytest.approx((beliefs(1e-6) - beliefs(-1e-6)) / 2e-6, rel=1e-3)
@@ -139,11 +145,9 @@ def test_constants_inside_jit():
 
 
 def test_zeros_survive_an_optimiser():
-    import optax
-
     model = hf.HMM(*example("left_to_right"))
-    params, optimiser = hf.to_unconstrained(model), optax.adamw(0.1)
+    params, optimiser = hf.to_unconstrained(model), optax.lamb(0.01)
     updates, _ = optimiser.update(likelihood_gradient(params, OBS, LENGTHS), optimiser.init(params), params)
     moved = hf.from_unconstrained(optax.apply_updates(params, updates))
     np.testing.assert_array_equal(np.isneginf(moved.log_transition), np.asarray(model.transition) == 0)
-    assert not np.allclose(moved.transition, model.transition)
+    assert 0 < abs(moved.transition - model.transition).max() < 0.01

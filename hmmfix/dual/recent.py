@@ -17,7 +17,9 @@ from hmmfix.engine.tile import Result, Verb
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
 
-_WINDOWS = (512, 8192, 131072)
+_WINDOWS = (128, 1024, 16384, 262144)
+# Under this many steps in all, three calls cost more than one that explains everything.
+_WORTH_A_WINDOW = 4096
 
 
 def _run(verb: Verb, model: HMM, group: Group, **fields: Any) -> Result:
@@ -47,7 +49,7 @@ def _from_window(model: HMM, group: Group, function: Any, window: int) -> Result
 
 def explain_group(model: HMM, group: Group, function: Any) -> Result:
     """Explain the expected value of `function[n, d]` after each row."""
-    if not is_traced((model, group.values, group.lengths, function)):
+    if group.values.size >= _WORTH_A_WINDOW and not is_traced((model, group.values, group.lengths, function)):
         for window in _WINDOWS:
             if group.values.shape[1] >= 4 * window and (
                 found := _from_window(model, group, function, window)

@@ -1,7 +1,7 @@
 """The protocol that every emission family follows."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,9 @@ class Emission(Frozen):
     """A family of emissions. A subclass keeps its parameters as array attributes, and needs only
     `num_states` and `log_prob` for inference; `event_shape` too if an observation is a vector.
     """
+
+    static: ClassVar[tuple[str, ...]] = ("names",)
+    names: tuple[str, ...] | None = None  # If set, a data frame's columns are picked by these names.
 
     @property
     def num_states(self) -> int:
@@ -126,7 +129,7 @@ class Emission(Frozen):
 
     def without_labels(self) -> Self:
         """Drop what only the host needs, so that models which differ in it share compiled code."""
-        return self
+        return self.evolve(names=None)
 
     def _any_entry(self, marks: Array) -> Array:
         return marks.any(tuple(range(-len(self.event_shape), 0))) if self.event_shape else marks

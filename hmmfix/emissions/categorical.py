@@ -1,6 +1,7 @@
 """Symbols from a finite alphabet."""
 
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any, Self
 
 import jax
@@ -95,7 +96,8 @@ class Categorical(Emission):
         return x != MISSING
 
     def encode(self, sequence: Any) -> np.ndarray:
-        if self.alphabet is not None:
+        are_codes = not isinstance(sequence, str) and all(map(_is_code, sequence))
+        if self.alphabet is not None and not are_codes:
             return self.alphabet.encode(sequence)
         if isinstance(sequence, str) or any(isinstance(label, str) for label in sequence):
             raise ValueError("this model has no alphabet: pass integer symbols, or give Categorical one")
@@ -103,3 +105,7 @@ class Categorical(Emission):
 
     def without_labels(self) -> Self:
         return self.evolve(alphabet=None)
+
+
+def _is_code(item: Any) -> bool:
+    return item is None or (isinstance(item, Real) and not isinstance(item, bool))

@@ -19,9 +19,7 @@ class Product(Emission):
     Given as a mapping of scalar families, it picks its columns from a data frame or a dict by name.
     """
 
-    static = ("names",)
     parts: tuple[Emission, ...]
-    names: tuple[str, ...] | None
 
     def __init__(self, parts: Sequence[Emission] | Mapping[str, Emission]) -> None:
         self.names = tuple(parts) if isinstance(parts, Mapping) else None

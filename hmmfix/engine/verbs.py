@@ -189,7 +189,7 @@ class Expect(Verb):
 
 
 def _run_length(tile: Tile) -> int:
-    """Return how many steps to smooth and add up at a time: few enough that their posteriors stay in cache."""
+    """Return how many steps to smooth and add up at a time: few enough for the posteriors to stay cached."""
     steps, paths = tile.obs.shape[:2]
     if tile.model.is_time_varying:
         return steps

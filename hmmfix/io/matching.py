@@ -34,7 +34,7 @@ def column_families(emission: Emission) -> Iterator[Emission]:
 
 def implied_reading(model: HMM) -> Reading:
     """Return the settings that follow from a model alone."""
-    names = model.emission.names if isinstance(model.emission, Product) else None
+    names = model.emission.names
     words = None if model.alphabet is None else not model.alphabet.is_characters
     return Reading(words=words, vectors=math.prod(model.emission.event_shape) > 1, columns=names)
 

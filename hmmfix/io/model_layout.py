@@ -38,7 +38,7 @@ _KEYS = {
     "gaussian-mixture": ("weights means covariances", "log_weights"),
     "poisson": ("rates", ""),
     "bernoulli": ("probs", "complements log_probs log_complements"),
-    "product": ("parts", "names"),
+    "product": ("parts", ""),
     "log-likelihoods": ("states", ""),
 }
 _SMALLEST = 1e-300
@@ -81,7 +81,9 @@ def _describe_emission(emission: Emission) -> Layout:
         for outcome, name in ((1, "probs"), (0, "complements")):
             layout |= _table(name, *(np.asarray(array)[..., outcome] for array in emission.stored))
     if isinstance(emission, Product):
-        layout |= {"parts": list(map(_describe_emission, emission.parts)), "names": emission.names}
+        layout["parts"] = list(map(_describe_emission, emission.parts))
+    if emission.names is not None:
+        layout["names"] = emission.names
     if isinstance(emission, LogLikelihoods):
         layout["states"] = emission.num_states
     return layout
@@ -129,6 +131,16 @@ def build(layout: Mapping[str, Any]) -> HMM:
 
 def _build_emission(given: Mapping[str, Any]) -> Emission:
     layout = dict(given)
+    names = layout.pop("names", None)
+    emission = _build_family(layout)
+    if names is None:
+        return emission
+    if not emission.event_shape == (len(names),) == (len(set(names)),):
+        raise ValueError(f"observations of shape {emission.event_shape} take as many different names")
+    return emission.evolve(names=tuple(names))
+
+
+def _build_family(layout: Layout) -> Emission:
     family = str(layout.pop("family", None)).lower()
     if family not in _FAMILIES.values():
         raise ValueError(
@@ -148,10 +160,7 @@ def _build_emission(given: Mapping[str, Any]) -> Emission:
     if family == "bernoulli":
         return _build_bernoulli(layout)
     if family == "product":
-        parts, names = list(map(_build_emission, layout["parts"])), layout.get("names")
-        if names is not None and not len(parts) == len(names) == len(set(names)):
-            raise ValueError(f"a product of {len(parts)} parts takes as many different names")
-        return Product(parts if names is None else dict(zip(names, parts, strict=True)))
+        return Product(list(map(_build_emission, layout["parts"])))
     if family == "log-likelihoods":
         return LogLikelihoods(int(layout["states"]))
     return Gaussian(**layout) if family == "gaussian" else Poisson(**layout)

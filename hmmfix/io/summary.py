@@ -23,7 +23,7 @@ class Profile(NamedTuple):
 def profiles(model: HMM, names: Sequence[str] | None = None) -> list[Profile]:
     """Describe each column of an observation."""
     found = list(_profiles(model.emission))
-    names = names or getattr(model.emission, "names", None)
+    names = names or model.emission.names
     if names is None or len(names) != len(found):
         names = [f"column{index + 1}" if len(found) > 1 else each.name for index, each in enumerate(found)]
     return [each._replace(name=name) for each, name in zip(found, names, strict=True)]

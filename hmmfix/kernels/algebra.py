@@ -15,7 +15,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-
 # Up to this many states, the paths rather than the states fill a CPU's vector registers.
 FEW_STATES = 6
 # Maxima have no library routine to compete with, so for them that layout wins for longer.

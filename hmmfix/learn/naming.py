@@ -33,12 +33,14 @@ def template(obs: Any, lengths: Any, settings: Settings) -> tuple[Any, Emission]
     if not any(len(present(column)) for column in found.columns):
         raise ValueError("there are no observations to fit: obs is empty, or all of it is missing")
     if isinstance(asked, str):
-        is_real_array = asked == "auto" and not found.names and "reals" in map(kind_of, found.columns)
+        kinds = set(map(kind_of, found.columns)) if asked == "auto" and not found.names else set()
+        is_real_array = "reals" in kinds and "labels" not in kinds
         names = ["gaussian" if is_real_array else asked] * len(found.columns)
         chosen = _choose(names, found)
         is_one_family = len(set(chosen)) == 1 and (chosen[0] != "categorical" or not found.is_vector)
         if is_one_family and not isinstance(obs, Mapping):
-            return found.obs, _build(chosen[0], found.columns, found.is_vector, settings)
+            family = _build(chosen[0], found.columns, found.is_vector, settings)
+            return found.obs, family.evolve(names=found.names if found.is_vector else None)
     else:
         found = _named_columns(found, asked) if isinstance(asked, Mapping) else found
         if len(asked) != len(found.columns):
@@ -114,10 +116,10 @@ def _categorical(values: np.ndarray, settings: Settings) -> Categorical:
         given = sorted({str(value) for value in set(values.tolist()) if value != MISSING})
     if given is None:
         if unknown is not None:
-            raise ValueError("`unknown` is a label, but these symbols are integers: pass `alphabet` as well")
+            raise ValueError("`unknown` is a label, but these symbols are integers: make strings of them")
         alphabet, size = None, int(values[np.isfinite(values)].max(initial=0)) + 1
     else:
-        labels = list(map(str, given))
+        labels = list(Alphabet(given).labels)
         alphabet = Alphabet(labels + [unknown] * (unknown not in (None, *labels)), unknown)  # type: ignore[list-item]
         size = len(alphabet)
     memory.require(200 * settings.num_states * size, f"fitting {size:,} symbols", "number the symbols from 0")

@@ -109,6 +109,7 @@ class Problem:
         is_ordered |= any(np.ndim(counts) for counts in (prior.initial, prior.transition))
         order = slice(None) if is_ordered else families.canonical_order(emission)
         model = families.rebuild(model.evolve(emission=emission), self.units, order)
+        model = model.evolve(emission=model.emission.evolve(names=emission.names))
         names = {"means": ["._means"], "covariances": [".covariances"]}
         marks = [
             word for part in self.space.frozen for word in names.get(part, [f".{part}", f"._{part}_tail"])

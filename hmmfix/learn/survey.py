@@ -125,8 +125,9 @@ def _are_texts(values: np.ndarray) -> bool:
     if values.dtype != object or not all(isinstance(value, str) for value in values):
         return False
     distinct = set(values.tolist())
-    longest = max(map(len, distinct), default=0)
-    return longest > 1 and (longest > 64 or len(distinct) > 0.9 * len(values))
+    if max(map(len, distinct), default=0) <= 1:
+        return False
+    return len(distinct) > 0.9 * len(values) or np.median(list(map(len, values))) > 64
 
 
 def _is_symbolic(values: np.ndarray, family: str) -> bool:

@@ -32,6 +32,7 @@ def test_vowels_share_a_state():
     assert all(likelier[consonant] != likelier["a"] for consonant in "tnsrhld")
 
 
+@pytest.mark.slow
 def test_many_states_learn_a_text_by_mini_batches_and_score_unseen_symbols():
     rng = np.random.default_rng(0)
     words = ["".join(rng.choice(list("abcdefgh"), 4)) + " " for _ in range(6)]
