@@ -22,6 +22,14 @@ def nothing(_):
     """Random draws have no values to compare."""
 
 
+def path_score(case, path):
+    """Best paths can tie exactly, so their log-probabilities are compared, in float64."""
+    model, path, obs = case.model, np.asarray(path), case.sequences[0]
+    emitted = np.asarray(model.emission.log_prob(obs), np.float64)[np.arange(len(obs)), path]
+    moved = np.asarray(model.log_transition, np.float64)[path[:-1], path[1:]]
+    return float(model.log_initial[path[0]]) + emitted.sum() + moved.sum()
+
+
 def _emission_summary(emission):
     return emission.means if isinstance(emission, hf.Gaussian) else emission.probs
 
@@ -54,7 +62,7 @@ def ours(verb, case):
         "smooth": (lambda: hf.smooth(model, obs).smoothed, first),
         "viterbi": (
             lambda: hf.viterbi(model, obs).path,
-            lambda found: np.eye(model.num_states)[first(found)],
+            lambda found: path_score(case, first(found)),
         ),
         "em_step": (lambda: hf.em_step(model, obs), lambda found: _emission_summary(found[0].emission)),
         "sample": (lambda: hf.sample(KEY, model, len(case.sequences[0]), len(case.sequences)), nothing),
@@ -164,7 +172,7 @@ def dynamax(verb, case, parallel=False):
     pick = {
         "gradient": lambda found: found[1],
         "em_step": lambda found: found[2][:, 0] if case.is_gaussian else found[2],
-        "viterbi": lambda found: np.eye(model.num_states)[found[0]],
+        "viterbi": lambda found: path_score(case, found[0]),
         "sample": nothing,
         "sample_paths": nothing,
     }.get(verb, lambda found: found[0])
@@ -215,7 +223,7 @@ def hmmlearn(verb, case):
         "smooth": (lambda: peer.predict_proba(data, lengths), lambda found: found[: lengths[0]]),
         "viterbi": (
             lambda: peer.predict(data, lengths),
-            lambda path: np.eye(len(initial))[path[: lengths[0]]],
+            lambda path: path_score(case, path[: lengths[0]]),
         ),
         "em_step": (
             lambda: make().fit(data, lengths),

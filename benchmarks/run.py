@@ -18,9 +18,9 @@ import numpy as np
 
 CHECKED_STEPS = 20_000
 PEER_SECONDS = 0.1
-# Mean absolute difference over mean size. Float32 peers misplace up to 1% of Viterbi's states even here.
+# Mean absolute difference over mean size.
 TOLERANCE = {"hmmlearn": 1e-4, "dynamax": 2e-3, "dynamax parallel": 2e-3}
-PATH_TOLERANCE = 0.05
+PATH_TOLERANCE = 1e-5
 # Multiply-adds a step in units of d^2, and numbers written a step in units of d.
 WORK = {"smooth": (2, 1), "filter": (1, 1), "gradient": (3, 0), "em_step": (3, 0), "counts": (3, 1)}
 
