@@ -136,8 +136,8 @@ def to_unconstrained(model: HMM) -> Unconstrained:
     ]
     if not any(map(np.any, zeros)):
         return params
-    cleared = structure.unflatten(
-        jnp.where(zero, 0, leaf) for zero, (_, leaf) in zip(zeros, leaves, strict=True)
+    cleared = jax.tree.unflatten(
+        structure, (jnp.where(zero, 0, leaf) for zero, (_, leaf) in zip(zeros, leaves, strict=True))
     )
     return cleared.evolve(zeros=tuple(zero.tobytes() for zero in zeros))
 
@@ -146,10 +146,11 @@ def from_unconstrained(params: Unconstrained) -> HMM:
     """Return the model that `to_unconstrained`'s parameters describe, differentiably."""
     if params.zeros is not None:
         leaves, structure = jax.tree.flatten(params)
-        params = structure.unflatten(
+        restored = (
             jnp.where(np.frombuffer(zero, bool).reshape(leaf.shape), parameters.ZERO_LOGIT, leaf)
             for zero, leaf in zip(params.zeros, leaves, strict=True)
         )
+        params = jax.tree.unflatten(structure, restored)
     template = jax.tree.unflatten(params.family, [0] * params.family.num_leaves)
     initial, initial_tail = parameters.from_logits(jnp.asarray(params.initial))
     transition, transition_tail = parameters.from_logits(jnp.asarray(params.transition))

@@ -15,7 +15,7 @@ from hmmfix.pytree import is_traced
 
 TAIL_BELOW = 1e-30
 SUM_TOLERANCE = 2e-5
-# A finite logit stands for a structural zero, because -inf turns to NaN under weight decay and L-BFGS.
+# A finite logit stands for a structural zero, because -inf turns to NaN in differences and products.
 ZERO_LOGIT = -1e9
 
 

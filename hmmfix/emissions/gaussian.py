@@ -154,11 +154,11 @@ class Gaussian(Emission):
             means, variances = emission._means.reshape(shape), emission.covariances_by_state.reshape(shape)
             return -jnp.sum(sums.weight * jnp.log(variances) + sums.scatter(means) / variances) / 2
 
-        def from_moments() -> Self:
+        def from_moments() -> Any:
             sums = moments.of_columns(x - wide.origin[None], weights)
             return jax.grad(expected_log_density)(centred, sums)
 
-        def directly() -> Self:
+        def directly() -> Any:
             return Emission.gradient(wide, x, weights)[0]
 
         # Moments are one matrix product, but they cancel if the states are 30,000 deviations apart.

@@ -10,7 +10,7 @@ from hmmfix.engine.tile import Job, Result
 
 ROW, STEP, TOTAL = "row", "step", "total"
 # The host has a tile on each core, so XLA need not split a tile's small loops among threads too.
-_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
+_OPTIONS: Any = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
 
 
 class Layout(NamedTuple):
@@ -70,7 +70,7 @@ class Program:
         return output.shape[1] - self.steps + steps
 
     def result(self, outputs: list[np.ndarray]) -> Result:
-        return self._structure.unflatten(outputs)
+        return jax.tree.unflatten(self._structure, outputs)
 
 
 def _pad(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
