@@ -91,7 +91,7 @@ def test_proteins_keep_their_letters_and_rna_its_u(file):
         (">a\nACGTACGTACGT\n>b\nACGTE\n", "x.fa", "record b, position 5: 'E'"),
         (">a\nACGT\nAC7T\n", "x.fa", "record a, position 7: '7'"),
         ("ACGT\n>a\nACGT\n", "x.fa", "must begin with '>'"),
-        (gzip.compress(FASTA.encode() * 99)[:-12], "x.fa.gz", "cut short"),
+        (gzip.compress(FASTA.encode() * 99, mtime=0)[:-12], "x.fa.gz", "cut short"),
         ("", "x.txt", "no observations"),
         ("1 2\n3 4\n", "x.txt", "--whole .* --lines .* --vectors"),
         ("1,5\n2,5\n", "x.txt", "line 1: '1,5' may be one number or several"),
