@@ -69,9 +69,9 @@ class Host:
         """Run the rows that have no answer yet, if this way of running them applies."""
         if not applies:
             return result
-        doubted = None if result is None else np.flatnonzero(np.isnan(result.log_likelihood))
-        if result is None or doubted is None:
+        if result is None:
             return run(rows)
+        doubted = np.flatnonzero(np.isnan(result.log_likelihood))
         if len(doubted) == len(rows.lengths):
             return run(rows)
         if len(doubted):
