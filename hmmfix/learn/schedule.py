@@ -157,7 +157,7 @@ class Schedule:
         """Mini-batches that grow from one tile (two, if one is work enough for a core) to eight."""
         count, rows = len(self.problem.windows.lengths), self.whole.rows
         sizes, shares = ([2, 4, 8], [0.5, 0.25, 0.25]) if self.states > 128 else ([1, 2, 4, 8], [0.25] * 4)
-        epochs = np.clip(self.states / 8, 12, 28)
+        epochs = np.clip(self.states / 8, 12, 40)
         tiles = np.clip(epochs * count / rows, 300, max(10_000, 2 * count / rows))
         batches = np.repeat(sizes, (tiles * np.divide(shares, sizes)).astype(int)) * rows
         if most := self.settings.max_iterations:

@@ -6,9 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from hmmfix.learn.pool import Pool, Stage
+from hmmfix.learn.windows import MANY_STATES
 
 _ROUNDS = 28
 _EARLY_SMOOTHING = 0.004
+_EARLY_HANDICAP = 1.1
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Stepwise(Stochastic):
 
     def learn(self, pool: Pool, index: np.ndarray, update: int) -> tuple[Pool, np.ndarray]:
         problem, left = self.problem, 1 - self.progress[update]
-        found = self.expectation.some(pool.theta, pool.messages, index)
+        found = self.expectation.some(self._handicapped(pool.theta, update), pool.messages, index)
         scale = len(self.expectation.windows.lengths) / len(index)
         # The last weights average over about one pass, which is all the data has to tell.
         weight = max(0.7 * left**1.5, 1 / scale)
@@ -67,3 +69,18 @@ class Stepwise(Stochastic):
         extra = extra._replace(transition=extra.transition + more / d, smoothing=extra.smoothing + more)
         step = self.update(pool.theta, counts, extra)
         return pool._replace(theta=step.onward, counts=counts, collapses=step.collapses), found.log_likelihood
+
+    def _handicapped(self, thetas: np.ndarray, update: int) -> np.ndarray:
+        """Make each of many states easier or harder to enter, at random and less and less.
+
+        Like dropout, this lets idle states take work from busy ones, and the model then generalises better.
+        """
+        problem, d = self.problem, self.problem.base.num_states
+        if d <= MANY_STATES or not problem.is_symbolic or problem.settings.start is not None:
+            return thetas
+        spread = _EARLY_HANDICAP * (1 - self.progress[update])
+        handicaps = np.random.default_rng([problem.settings.seed, update]).normal(0, spread, d)
+        thetas = thetas.copy()
+        for theta in thetas:
+            problem.space.layout.unpack(theta).transition[:] += handicaps
+        return thetas
