@@ -30,6 +30,8 @@ SHAPES = [
     Shape("long", 384, 65, 1, 10**5),
     Shape("long", 4, 4, 1, 10**7),
     Shape("sticky long", 3, 4, 1, 10**6),
+    Shape("genome-like", 2, 4, 1, 10**6),
+    Shape("left-to-right", 4, 4, 1, 10**6),
     Shape("English", 32, 0, 1, 400_000),
     *(Shape("ragged", d, v, 1000, 2000) for d, v in [(4, 4), (16, 32)]),
     Shape("tiny", 4, 4, 1, 100),
@@ -76,7 +78,14 @@ def build(shape, family):
         emission = hf.Gaussian(rng.normal(0, 2, d), rng.uniform(0.5, 2, d))
     else:
         emission = hf.Categorical(rng.dirichlet(np.ones(shape.symbols), d))
-    model = hf.HMM(rng.dirichlet(np.ones(d)), transition, emission)
+    if shape.name == "genome-like":  # Long segments that differ a little, so the filter is slow to forget.
+        transition = 0.9998 * np.eye(d) + 0.0002 / d
+        emission = hf.Categorical([[0.27, 0.21, 0.2, 0.32], [0.25, 0.25, 0.3, 0.2]])
+    initial = rng.dirichlet(np.ones(d))
+    if shape.name == "left-to-right":
+        initial, leaving = np.eye(d)[0], d / shape.steps * np.eye(d, k=1)
+        transition = leaving + np.diag(1 - leaving.sum(1))
+    model = hf.HMM(initial, transition, emission)
     sequences = list(np.array(hf.sample(0, model, shape.steps, shape.sequences).observations))
     if shape.name == "ragged":
         lengths = [shape.steps, *rng.integers(2, shape.steps, shape.sequences - 1)]

@@ -85,7 +85,7 @@ def main():
             options.states or [shape.states]
         ):
             continue
-        if family == "gaussian" and shape.name == "English":
+        if family == "gaussian" and shape.name in ("English", "genome-like"):
             continue
         case = cases.build(shape, family)
         for verb in options.verbs:

@@ -37,9 +37,8 @@ class _OverGuess(Verb):
     def run(self, tile: Tile) -> Result:
         algebra, tables, given = tile.algebra, inputs.tables(tile.model), tile.rows.by_step
         lengths = tile.rows.lengths
-        is_read = jnp.arange(1, len(tile.obs), dtype=jnp.int32)[:, None] < lengths[None]
-        guess = jnp.where(is_read[..., None], given[:, :-1].swapaxes(0, 1).astype(tile.dtype), 0)
-        rho = jnp.concatenate([tables.start(algebra, len(given))[None], algebra.arrange(guess)])
+        guess = tile.within(tile.time_first(given.astype(tile.dtype))[:-1], lengths - 1)
+        rho = jnp.concatenate([tables.start(algebra, len(given))[None], guess])
         outputs, witness = self.solve(tile, tables, rho)
         # Looking at what came out saves a pass over the guess. Only its last step is never read.
         last = jnp.take_along_axis(given, lengths[:, None, None] - 1, 1, mode="clip").sum((1, 2))
@@ -55,14 +54,13 @@ class _SolveBackward(_OverGuess):
     name = "`y`"
 
     def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> tuple[Backward, Array]:
-        algebra, f = tile.algebra, tile.rows.by_row.astype(tile.dtype)
-        shape, level, u = dual.solve_backward(
-            algebra, tables, tile.obs, rho, algebra.arrange(f), tile.rows.lengths
-        )
-        y = jnp.concatenate([algebra.arrange(shape) + level[..., None], f[None]])
-        at_end = jnp.arange(len(y), dtype=jnp.int32)[:, None] == tile.rows.lengths[None]
-        y = jnp.where(at_end[..., None], f[None], y)
-        return Backward(tile.by_step(y), tile.by_step(u)), level[0]
+        algebra, lengths = tile.algebra, tile.rows.lengths
+        f = algebra.arrange(tile.rows.by_row.astype(tile.dtype))
+        shape, level, u = dual.solve_backward(algebra, tables, tile.obs, rho, f, lengths)
+        y = jnp.concatenate([shape + algebra.spread(level), f[None]])
+        at_end = algebra.spread(jnp.arange(len(y), dtype=jnp.int32)[:, None] == lengths[None])
+        y = tile.within(jnp.where(at_end, f[None], y), lengths + 1)
+        return Backward(tile.batch_first(y), tile.by_step(u)), level[0]
 
 
 @dataclass(frozen=True)
@@ -70,8 +68,8 @@ class _ApplyMap(_OverGuess):
     name = "N(beliefs)"
 
     def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> tuple[Array, Array]:
-        nu = tile.algebra.arrange(dual.apply_map(tile.algebra, tables, tile.obs, rho))
-        return tile.by_step(nu), nu[-1, :, 0]
+        nu = dual.apply_map(tile.algebra, tables, tile.obs, rho)
+        return tile.batch_first(tile.within(nu, tile.rows.lengths)), tile.algebra.total(nu[-1])
 
 
 def _run(verb: _OverGuess, model: HMM, batch: Batch, beliefs: Any, **more: Any) -> Any:

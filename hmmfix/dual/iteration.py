@@ -49,7 +49,7 @@ class _Layers(Verb):
             algebra, tables, tile.obs, algebra.arrange(pi), self.count, self.from_token, self.with_kl
         )
         by_layer = jax.tree.map(lambda values: values[1:].T, found)
-        return Result(by_step=tile.by_step(algebra.arrange(beliefs)), by_row=(by_layer, found.error[-1]))
+        return Result(by_step=tile.batch_first(beliefs), by_row=(by_layer, found.error[-1]))
 
     def output_width(self, model: HMM) -> int:
         return model.num_states

@@ -11,7 +11,7 @@ from hmmfix import parameters
 from hmmfix.engine import plan
 from hmmfix.engine.blocks import solve_in_blocks
 from hmmfix.engine.tile import Job, Result, Rows, Verb
-from hmmfix.kernels.algebra import FEW_STATES, FEW_STATES_FOR_MAXIMA, Algebra, LogSum, MaxPlus, Scaled
+from hmmfix.kernels.algebra import Algebra, LogSum, MaxPlus, Scaled
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
 
@@ -19,6 +19,8 @@ from hmmfix.pytree import is_traced
 # sequence is this short, or if the chain forgets this share of its past at each step.
 _SHORT = 1024
 _FORGETS = 4e-3
+# A best path can lose a rounding error at every step, however quickly the chain forgets.
+_SHORT_PATH = 2048
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -26,10 +28,6 @@ class Rung(NamedTuple):
     algebra: Algebra
     blocks: plan.Blocks | None = None
     applies: Any = True
-
-
-def paths_last(model: HMM) -> bool:
-    return model.num_states <= FEW_STATES
 
 
 def is_dense(model: HMM, algebra: Scaled) -> Any:
@@ -61,7 +59,6 @@ def _forgets_quickly(model: HMM) -> bool:
 
 
 def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Rung]:
-    layout = paths_last(model)
     is_short = steps <= _SHORT and not verb.continues
 
     def blocks(slow: bool) -> plan.Blocks | None:
@@ -70,21 +67,24 @@ def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> It
         return plan.blocks(paths, steps, model.num_states, slow)
 
     def scaled(dtype: np.dtype) -> Scaled:
-        plain = Scaled(dtype, layout)
-        return plain if concrete and is_dense(model, plain) else Scaled(dtype, layout, True)
+        plain = Scaled(dtype)
+        return plain if concrete and is_dense(model, plain) else Scaled(dtype, guarded=True)
 
     is_quick = is_short or not concrete or _forgets_quickly(model)
-    best = MaxPlus(_DOUBLE, model.num_states <= FEW_STATES_FOR_MAXIMA)
-    wide = best if verb.maximises else scaled(_DOUBLE)
+    wide = MaxPlus(_DOUBLE) if verb.maximises else scaled(_DOUBLE)
     if verb.maximises:
         if is_quick and (short_blocks := blocks(slow=False)):
             yield Rung(wide, short_blocks)
+        elif (
+            concrete and steps <= _SHORT_PATH and model.dtype == _SINGLE and is_dense(model, Scaled(_SINGLE))
+        ):
+            yield Rung(MaxPlus(_SINGLE))
     elif concrete:
         if is_quick and (model.dtype == _SINGLE or blocks(slow=False)):
             yield Rung(scaled(model.dtype), blocks(slow=False))
     else:
         # Each rung of a traced model is compiled whether it is used or not, so there are fewer.
-        plain = Scaled(model.dtype, layout)
+        plain = Scaled(model.dtype)
         yield Rung(
             plain,
             blocks(slow=False),
@@ -94,7 +94,7 @@ def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> It
         yield Rung(wide, long_blocks)
     yield Rung(wide)
     if not verb.maximises:
-        yield Rung(LogSum(_DOUBLE, layout))
+        yield Rung(LogSum(_DOUBLE))
 
 
 def _climb(executor: Any, verb: Verb, model: HMM, rung: Rung, rows: Rows) -> Result:
@@ -107,7 +107,7 @@ def _climb(executor: Any, verb: Verb, model: HMM, rung: Rung, rows: Rows) -> Res
 def solve(executor: Any, verb: Verb, model: HMM, rows: Rows) -> Result:
     """Run a verb so that every row's answer keeps the accuracy promise. Exact verbs need x64 to be on."""
     if not verb.exact:
-        return executor.map(Job(verb, Scaled(model.dtype, paths_last(model))), model, rows)
+        return executor.map(Job(verb, Scaled(model.dtype)), model, rows)
     paths, steps = rows.values.shape[:2]
     if executor.xp is np and steps <= _SHORT:  # These do not depend on the shape, and a tiny call feels them.
         rungs = model.memo(verb, lambda: list(_rungs(verb, model, 1, _SHORT, True)))

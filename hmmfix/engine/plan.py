@@ -10,7 +10,7 @@ import numpy as np
 
 from hmmfix import memory
 from hmmfix.engine.tile import Job
-from hmmfix.kernels.algebra import FEW_STATES
+from hmmfix.kernels.algebra import Algebra
 from hmmfix.model import HMM
 from hmmfix.sizes import padded_length, round_up
 
@@ -73,7 +73,7 @@ def _host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
     paths = tile_paths(work, paths, steps, THREADS)
     is_large = paths * steps * work.states >= 1 << 18
     paths = round_up(paths, 4 if is_large else 1)
-    return _stagger(paths) if work.states <= FEW_STATES else paths, steps
+    return _stagger(paths) if work.states < Algebra.many_states else paths, steps
 
 
 def host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
@@ -91,7 +91,7 @@ def flowing_tile(work: Work, paths: int, steps: int) -> tuple[int, int] | None:
         return None
     each = round_up(tile_paths(work._replace(stored_bytes=1), paths, 1024, THREADS), 4)
     run = max(round_up(_FLOWING_TILE_BYTES // (each * work.stored_bytes) + 1) // 2, 32)
-    return (_stagger(each) if work.states <= FEW_STATES else each, run) if run < steps else None
+    return (_stagger(each) if work.states < Algebra.many_states else each, run) if run < steps else None
 
 
 class Blocks(NamedTuple):

@@ -45,25 +45,24 @@ class Program:
             result = job(model.structure.unflatten(parameters), rows.structure.unflatten(inputs))
             self.extents = _extents(result, by_step=STEP, totals=TOTAL)
             outputs, self._structure = jax.tree.flatten(result)
-            return outputs
+            self.outputs = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs]
+            # A transpose runs twice as fast if no reshape follows it, so that is left to NumPy.
+            return [jax.lax.collapse(output, 1) if output.ndim > 2 else output for output in outputs]
 
         with jax.enable_x64(True):
             self._compiled = jax.jit(tile).lower(model.abstract(), rows.abstract()).compile(_OPTIONS)
-        self.outputs = self._compiled.out_info
 
     def run(self, parameters: list[Any], inputs: list[np.ndarray]) -> list[np.ndarray]:
         """Run on inputs that may have fewer rows or steps than the tile, and cut the outputs to match."""
         paths, steps = inputs[0].shape[:2]
         with jax.enable_x64(True):
             outputs = self._compiled(parameters, list(map(_pad, inputs, self._shapes)))
-        return [
-            out
-            if extent == TOTAL
-            else out[:paths]
-            if extent == ROW
-            else out[:paths, : self.length(out, steps)]
-            for out, extent in zip(map(np.asarray, outputs), self.extents, strict=True)
-        ]
+        cut = []
+        for output, like, extent in zip(outputs, self.outputs, self.extents, strict=True):
+            output = np.asarray(output).reshape(like.shape)
+            output = output if extent == TOTAL else output[:paths]
+            cut.append(output[:, : self.length(like, steps)] if extent == STEP else output)
+        return cut
 
     def length(self, output: Any, steps: int) -> int:
         """An output with a step more than the tile has a step more than the data."""

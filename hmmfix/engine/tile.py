@@ -4,18 +4,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from hmmfix import parameters
 from hmmfix.emissions import Categorical
-from hmmfix.kernels.algebra import Algebra, Scaled
+from hmmfix.kernels.algebra import COARSE_LOG_DENSITY, Algebra, Scaled
 from hmmfix.kernels.sweep import Chain, Evidence, Swept, step_numbers, sweep
 from hmmfix.model import HMM
-
-# Past this, float32's spacing between log-densities would show in the beliefs.
-_COARSE_LOG_DENSITY = 64.0
 
 
 class Rows(NamedTuple):
@@ -73,7 +70,8 @@ class Tile:
     """What a verb works with: the model in the algebra's dtype, and clean, time-major observations."""
 
     def __init__(self, model: HMM, rows: Rows, algebra: Algebra) -> None:
-        self.rows, self.algebra, self.dtype = rows, algebra, model.dtype
+        self.rows, self.dtype = rows, model.dtype
+        self.algebra = algebra.laid_out(model.num_states, len(rows.lengths))
         self.model: HMM = parameters.cast(model, algebra.dtype)
         steps = rows.values.shape[1]
         active = jnp.arange(steps, dtype=jnp.int32)[None] < rows.lengths[:, None]
@@ -101,11 +99,12 @@ class Tile:
             logs = algebra.arrange(score(x))
             if not isinstance(algebra, Scaled):
                 return Evidence(algebra.from_log(logs), 0.0, emission.observed(x))
-            logs = logs.astype(jnp.promote_types(logs.dtype, algebra.dtype))
-            peak = jax.lax.stop_gradient(algebra.largest(logs))
+            # The barrier makes XLA compute the densities in the algebra's layout, not transpose them to it.
+            logs = lax.optimization_barrier(logs.astype(jnp.promote_types(logs.dtype, algebra.dtype)))
+            peak = lax.stop_gradient(algebra.largest(logs))
             below_peak = logs - algebra.spread(jnp.where(jnp.isfinite(peak), peak, 0))
             if logs.dtype == jnp.float32:
-                peak = jnp.where(abs(peak) > _COARSE_LOG_DENSITY, jnp.nan, peak)
+                peak = jnp.where(abs(peak) > COARSE_LOG_DENSITY, jnp.nan, peak)
             likelihood = jnp.exp(below_peak.astype(algebra.dtype))
             return Evidence(likelihood, peak.astype(jnp.float64), emission.observed(x))
 
@@ -132,13 +131,30 @@ class Tile:
         """Convert the algebra's beliefs to `[..., n, d]` probabilities."""
         return self.algebra.arrange(self.algebra.to_probability(beliefs))
 
-    def by_step(self, values: Array, padding: float = 0) -> Array:
-        """Turn `[T, n, ...]` values into an output: batch first, in the model's dtype, padding cleared.
+    def visible(self, probabilities: Array, active: Array) -> Array:
+        """Make one step of an output for `batch_first`: in the model's dtype, and 0 in the padding."""
+        return probabilities.astype(self.dtype) * self.algebra.spread(active.astype(self.dtype))
 
-        An array with a step more or fewer than the observations keeps that many in each row.
-        """
-        stops = self.rows.lengths + (len(values) - len(self.obs))
-        active = step_numbers(values)[None] < stops[:, None]
+    def batch_first(self, steps: Array) -> Array:
+        """Turn steps in the algebra's layout into `[n, T, d]`, by a bare transpose, which is the fastest."""
+        if not self.algebra.paths_last:
+            return steps.swapaxes(0, 1)
+        matrix = lax.optimization_barrier(lax.collapse(steps, 0, 2))
+        return lax.optimization_barrier(matrix.T).reshape(-1, *steps.shape[:2])
+
+    def time_first(self, values: Array) -> Array:
+        """Undo `batch_first`."""
+        if not self.algebra.paths_last:
+            return values.swapaxes(0, 1)
+        return lax.optimization_barrier(lax.collapse(values, 1, 3).T).reshape(*values.shape[1:], -1)
+
+    def within(self, steps: Array, stops: Array) -> Array:
+        """Clear steps in the algebra's layout from each row's stop on, whatever they hold."""
+        return jnp.where(self.algebra.spread(step_numbers(steps)[:, None] < stops[None]), steps, 0)
+
+    def by_step(self, values: Array, padding: float = 0) -> Array:
+        """Turn `[T, n, ...]` values into an output: batch first, in the model's dtype, padding cleared."""
+        active = step_numbers(values)[None] < self.rows.lengths[:, None]
         values = parameters.cast(values, self.dtype).swapaxes(0, 1)
         return jnp.where(active.reshape(active.shape + (1,) * (values.ndim - 2)), values, padding)
 

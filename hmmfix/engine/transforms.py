@@ -131,12 +131,12 @@ def _by_autodiff(verb: Verb, model: HMM, rows: Rows, cotangents: list[Any], by_o
         wide = parameters.cast(model, jnp.float64)
         return jax.grad(inner_product, (0, 1), has_aux=True)(wide, rows.values if by_obs else None)
 
-    double, layout = np.dtype(np.float64), ladder.paths_last(model)
+    double = np.dtype(np.float64)
     if verb.maximises:
-        return gradient(MaxPlus(double, layout))[0]
-    found, doubted = gradient(Scaled(double, layout))
+        return gradient(MaxPlus(double))[0]
+    found, doubted = gradient(Scaled(double))
     is_safe = ladder.is_dense(model, Scaled(double)) & ~doubted
-    return lax.cond(is_safe, lambda: found, lambda: gradient(LogSum(double, layout))[0])
+    return lax.cond(is_safe, lambda: found, lambda: gradient(LogSum(double))[0])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

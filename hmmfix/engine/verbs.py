@@ -11,12 +11,13 @@ from jaxtyping import Array
 from hmmfix import parameters
 from hmmfix.engine.tile import Result, Tile, Verb
 from hmmfix.kernels import backward
-from hmmfix.kernels.algebra import einsum
+from hmmfix.kernels.algebra import Scaled, einsum
 from hmmfix.kernels.paths import trace_back
 from hmmfix.kernels.sweep import Step, Swept, step_numbers
 from hmmfix.model import HMM
 
 _RUN_NUMBERS = 1 << 15
+_NARROW_OUTPUT = 8
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ class Filter(Verb):
     flows = True
 
     def run(self, tile: Tile) -> Result:
-        swept = tile.sweep(keep=lambda step: step.filtered)
-        return tile.result(swept, by_step=tile.by_step(tile.probabilities(swept.kept)))
+        swept = tile.sweep(keep=lambda s: tile.visible(tile.algebra.to_probability(s.filtered), s.active))
+        return tile.result(swept, by_step=tile.batch_first(swept.kept))
 
     def output_width(self, model: HMM) -> int:
         return model.num_states
@@ -70,10 +71,17 @@ class Predict(Verb):
     flows = True
 
     def run(self, tile: Tile) -> Result:
-        swept = tile.sweep(keep=lambda step: step.predicted)
         probs = tile.model.require_symbols("predict").probs.astype(tile.dtype)
-        predicted = tile.by_step(tile.probabilities(swept.kept))
-        return tile.result(swept, by_step=einsum("nti,iv->ntv", predicted, probs))
+        # The narrower of the beliefs and the symbols' probabilities is what gets transposed.
+        is_early = probs.shape[1] <= max(len(probs), _NARROW_OUTPUT)
+        emit = Scaled(tile.dtype, tile.algebra.paths_last).mixer(probs) if is_early else lambda same: same
+
+        def keep(step: Step) -> Array:
+            return tile.visible(emit(tile.algebra.to_probability(step.predicted)), step.active)
+
+        swept = tile.sweep(keep=keep)
+        kept = tile.batch_first(swept.kept)
+        return tile.result(swept, by_step=kept if is_early else einsum("nti,iv->ntv", kept, probs))
 
     def output_width(self, model: HMM) -> int:
         return model.require_symbols("predict").num_symbols
@@ -130,14 +138,14 @@ class Smooth(Verb):
     def run(self, tile: Tile) -> Result:
         swept, past, future = _sweep_to_smooth(tile)
         posterior = backward.smooth_back(tile.chain.reversed(), past, future)
-        smoothed = tile.probabilities(posterior.smoothed)
+        smoothed = tile.algebra.to_probability(posterior.smoothed)
         pairs = tile.by_step(backward.pair_posteriors(tile.chain, posterior)) if self.pairs else None
         counts = backward.transition_counts(tile.chain, posterior, None) if self.counts else None
         return tile.result(
             swept,
-            by_step=(tile.by_step(smoothed), pairs),
+            by_step=(tile.batch_first(smoothed.astype(tile.dtype)), pairs),
             by_row=parameters.cast(counts, tile.dtype),
-            first=smoothed[0].astype(jnp.float64),
+            first=tile.algebra.arrange(smoothed[0]).astype(jnp.float64),
         )
 
     def output_width(self, model: HMM) -> int:

@@ -1,13 +1,14 @@
 """The arithmetics that one forward and one backward recursion run in.
 
-Beliefs are `[paths, d]`, or `[d, paths]` when there are too few states to fill a vector register.
+Beliefs are `[paths, d]`, or `[d, paths]` when the paths fill vector registers better than the states.
 An algebra hides both that layout and whether numbers are probabilities or their logarithms.
 """
 
 import functools
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +16,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-# Up to this many states, the paths rather than the states fill a CPU's vector registers.
-FEW_STATES = 6
-# Maxima have no library routine to compete with, so for them that layout wins for longer.
-FEW_STATES_FOR_MAXIMA = 24
+# Up to this many states, a matrix product is faster written out term by term.
+_FEW_STATES = 6
+# Up to this many rows, choosing among them is faster than a gather across the paths.
+_FEW_ROWS = 8
+_MANY_PATHS = 32
+# Past this, float32's spacing between log-densities would show in the beliefs.
+COARSE_LOG_DENSITY = 64.0
+
+Mixer = Callable[[Array], Array]
 
 
 def matmul_precision() -> lax.Precision | None:
@@ -45,6 +51,13 @@ class Algebra(ABC):
     paths_last: bool = False
     zero: ClassVar[float]
     one: ClassVar[float]
+    # From this many states on, they fill the registers well enough, and a gather moves whole rows.
+    many_states: ClassVar[int] = 64
+
+    def laid_out(self, states: int, paths: int) -> Self:
+        """Return this algebra in the layout that is faster for beliefs of this size."""
+        is_wide = paths >= _MANY_PATHS and states < self.many_states
+        return replace(self, paths_last=states <= _FEW_STATES or is_wide)
 
     @property
     def state_axis(self) -> int:
@@ -60,10 +73,24 @@ class Algebra(ABC):
 
     def rows(self, table: Array, index: Array) -> Array:
         """Return `table[index]` in this algebra's layout."""
-        return lookup(table.T, index, axis=1) if self.paths_last else lookup(table, index)
+        if not self.paths_last:
+            return lookup(table, index)
+        if len(table) > _FEW_ROWS:
+            return lookup(table.T, index, axis=1)
+        return self._choose(table, index)
+
+    def _choose(self, table: Array, index: Array) -> Array:
+        chosen = jnp.broadcast_to(table[0][:, None], (table.shape[1], len(index)))
+        for row in range(1, len(table)):
+            chosen = jnp.where(index[None] == row, table[row][:, None], chosen)
+        return chosen
 
     def largest(self, beliefs: Array) -> Array:
         return jnp.max(beliefs, self.state_axis)
+
+    def is_doubtful(self, evidence: Array) -> Array | bool:
+        """Tell where one step's total is beyond what this algebra can vouch for."""
+        return False
 
     @abstractmethod
     def times(self, a: Array, b: Array) -> Array: ...
@@ -77,8 +104,8 @@ class Algebra(ABC):
         """Sum over states."""
 
     @abstractmethod
-    def mix(self, beliefs: Array, matrix: Array) -> Array:
-        """Return `beliefs @ matrix`."""
+    def mixer(self, matrix: Array) -> Mixer:
+        """Return the function `beliefs @ matrix`. Made outside a loop, it prepares the matrix only once."""
 
     @abstractmethod
     def from_log(self, logs: Array) -> Array: ...
@@ -120,6 +147,13 @@ class Scaled(Algebra):
         """The absolute error (1e-29) that the guard allows for in the belief a sweep starts from."""
         return self.tiny**0.76
 
+    def is_doubtful(self, evidence: Array) -> Array | bool:
+        return not self.guarded and evidence < self.least_evidence
+
+    def _choose(self, table: Array, index: Array) -> Array:
+        # Products stay vectorised in whatever they are fused with, where a chain of `where` may not.
+        return sum(row[:, None] * (index == at).astype(row.dtype)[None] for at, row in enumerate(table))
+
     def times(self, a: Array, b: Array) -> Array:
         return a * b
 
@@ -129,10 +163,14 @@ class Scaled(Algebra):
     def total(self, beliefs: Array) -> Array:
         return jnp.sum(beliefs, self.state_axis)
 
-    def mix(self, beliefs: Array, matrix: Array) -> Array:
+    def mixer(self, matrix: Array) -> Mixer:
+        if self.paths_last and len(matrix) <= _FEW_STATES:
+            return lambda beliefs: functools.reduce(jnp.add, _terms(self, beliefs, matrix))
+        # The barrier keeps XLA from folding a transpose into the product, which would halve its speed.
+        operand = lax.optimization_barrier(self.arrange(matrix))
         if self.paths_last:
-            return functools.reduce(jnp.add, _terms(self, beliefs, matrix))
-        return einsum("ni,ij->nj", beliefs, matrix)
+            return lambda beliefs: einsum("ji,in->jn", operand, beliefs)
+        return lambda beliefs: einsum("ni,ij->nj", beliefs, operand)
 
     def from_log(self, logs: Array) -> Array:
         return jnp.exp(logs).astype(self.dtype)
@@ -174,27 +212,37 @@ class LogSum(Logarithmic):
     def total(self, beliefs: Array) -> Array:
         return _log_sum(beliefs, self.state_axis)
 
-    def mix(self, beliefs: Array, matrix: Array) -> Array:
+    def mixer(self, matrix: Array) -> Mixer:
         @jax.checkpoint  # Otherwise a gradient would store d^2 numbers a step.
         def mixed(beliefs: Array, matrix: Array) -> Array:
             if self.paths_last:
                 return _log_sum(beliefs[:, None, :] + matrix[:, :, None], 0)
             return _log_sum(beliefs[:, :, None] + matrix[None], 1)
 
-        return mixed(beliefs, matrix)
+        return lambda beliefs: mixed(beliefs, matrix)
 
 
 @dataclass(frozen=True)
 class MaxPlus(Logarithmic):
     """Log-probabilities with the maximum for a sum, which makes the sweep Viterbi's forward pass."""
 
+    many_states = 80
+
+    def is_doubtful(self, evidence: Array) -> Array | bool:
+        return self.dtype == np.float32 and abs(evidence) > COARSE_LOG_DENSITY
+
     def total(self, beliefs: Array) -> Array:
         return self.largest(beliefs)
 
-    def mix(self, beliefs: Array, matrix: Array) -> Array:
+    def mixer(self, matrix: Array) -> Mixer:
         if self.paths_last:
-            return functools.reduce(jnp.maximum, _terms(self, beliefs, matrix))
-        return jnp.max(beliefs[:, :, None] + matrix[None], axis=1)
+            return lambda beliefs: functools.reduce(_larger, _terms(self, beliefs, matrix))
+        return lambda beliefs: jnp.max(beliefs[:, :, None] + matrix[None], axis=1)
+
+
+def _larger(a: Array, b: Array) -> Array:
+    # One instruction, where `maximum` spends three on passing NaN along.
+    return lax.select(a > b, a, b)
 
 
 def _terms(algebra: Algebra, beliefs: Array, matrix: Array) -> list[Array]:

@@ -16,7 +16,8 @@ from hmmfix.kernels.algebra import Algebra, Scaled
 
 def priors(algebra: Scaled, tables: dual.Tables, start: Array, steps: int) -> Array:
     """Return m_0..m_T, the law of the state when nothing is seen. `start` may be one path, for all."""
-    laws = lax.scan(lambda m, _: (algebra.mix(m, tables.transition), m), start, length=steps + 1)[1]
+    mix = algebra.mixer(tables.transition)
+    laws = lax.scan(lambda m, _: (mix(m), m), start, length=steps + 1)[1]
     return laws / algebra.spread(algebra.total(laws))
 
 

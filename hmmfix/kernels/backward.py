@@ -40,14 +40,14 @@ class Posterior(NamedTuple):
 
 def smooth_back(reversed_chain: Chain, past: Past, future: Future) -> Posterior:
     """Smooth the beliefs of a sweep. Those past a sequence's end come out as zeros."""
-    algebra = reversed_chain.algebra
+    algebra, mixer_after = reversed_chain.algebra, reversed_chain.mixers()
 
     def retreat(later: Array, step: Past) -> Any:
         t, filtered, predicted = step
         ratio = algebra.divide(later, predicted)
         # At the last step of a sequence, nothing later favours any state.
         least = jnp.where(t == future.last_step, algebra.one, algebra.zero).astype(ratio.dtype)
-        evidence = jnp.maximum(algebra.mix(ratio, reversed_chain.transition_after(t)), algebra.spread(least))
+        evidence = jnp.maximum(mixer_after(t)(ratio), algebra.spread(least))
         joint = algebra.times(filtered, evidence)
         smoothed = algebra.divide(joint, algebra.spread(algebra.total(joint)))
         return smoothed, (smoothed, ratio)

@@ -30,7 +30,7 @@ def diagnose_layers(
     with_kl: bool,
 ) -> tuple[Array, Diagnostics]:
     """Return the last layer's beliefs and every layer's diagnostics, over the steps where `pi` is not 0."""
-    has_belief = algebra.total(pi) != 0
+    has_belief, step_layers = algebra.total(pi) != 0, dual.layer_stepper(algebra, tables, from_token)
 
     def divergence(beliefs: Array) -> Array:
         predictions = einsum("lni,vi->lnv", algebra.arrange(beliefs), tables.likelihood[1:])
@@ -38,7 +38,7 @@ def diagnose_layers(
 
     def advance(carry: Any, step: Any) -> Any:
         (stack, so_far), (z, pi, counts) = carry, step
-        stack = dual.advance_layers(algebra, tables, stack, z, from_token)
+        stack = step_layers(stack, z)
         beliefs, mass = dual.project(algebra, stack)
         last = jnp.where(algebra.spread(counts), beliefs[-1], 0)
         beliefs, mass = lax.stop_gradient((beliefs, mass))

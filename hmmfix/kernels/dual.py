@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from hmmfix.kernels.algebra import FEW_STATES, Algebra, Scaled
+from hmmfix.kernels.algebra import Algebra, Mixer, Scaled
 
 # With fewer numbers than this in a step, starting an operation costs more than running it.
 _NARROW = 512
@@ -100,6 +100,7 @@ def solve_backward(
     changes no control and never fades, so kept in y it would drown the small controls of the far past.
     """
     plain = Scaled(algebra.dtype, algebra.paths_last)
+    pull_back = plain.mixer(tables.transition.T)
 
     def prepare(s: Array, z: Array, rho: Array) -> Any:
         e, not_e = tables.rows(plain, z)
@@ -110,7 +111,7 @@ def solve_backward(
 
     def retreat(carry: Any, step: Any) -> Any:
         (shape, level), (active, c, gain) = carry, step
-        g = plain.mix(shape, tables.transition.T)
+        g = pull_back(shape)
         u = -plain.total(gain * g) / 2
         y = jnp.where(plain.spread(active), g + c * plain.spread(u), shape)
         shape, level = y - plain.spread(level_of(y)), level + level_of(y)
@@ -124,7 +125,7 @@ def _evidence(algebra: Algebra, rho: Array, e: Array, not_e: Array) -> tuple[Arr
     return rho, e, not_e, algebra.total(rho * e), algebra.total(rho * not_e)
 
 
-def _advance(algebra: Algebra, transition: Array, nu: Array, evidence: tuple[Array, ...]) -> Array:
+def _advance(algebra: Algebra, mix: Mixer, nu: Array, evidence: tuple[Array, ...]) -> Array:
     """One step of the adjoint, `(nu + (1 - nu . e) k) @ A`, grouped by whether the symbol is seen.
 
     In this form the mass returns to 1 at each step, and where the guess is nu itself the second
@@ -135,17 +136,18 @@ def _advance(algebra: Algebra, transition: Array, nu: Array, evidence: tuple[Arr
     defined = _is_nonzero(p) & _is_nonzero(q)
     gained = algebra.spread(_ratio(1 - nu_e - jnp.where(defined, 0, nu_not_e), p, _is_nonzero(p)))
     lost = algebra.spread(_ratio(nu_not_e, q, defined))
-    return algebra.mix((nu + gained * rho) * e + (nu - lost * rho) * not_e, transition)
+    return mix((nu + gained * rho) * e + (nu - lost * rho) * not_e)
 
 
 def apply_map(algebra: Algebra, tables: Tables, z: Int[Array, "T n"], rho: Array) -> Array:
     """Given rho_0..rho_{T-1}, return N(rho) at steps 1..T by the adjoint, in O(T d^2)."""
+    mix = algebra.mixer(tables.transition)
 
     def prepare(z: Array, rho: Array) -> Any:
         return _evidence(algebra, rho, *tables.rows(algebra, z))
 
     def advance(nu: Array, evidence: Any) -> Any:
-        nu = _advance(algebra, tables.transition, nu, evidence)
+        nu = _advance(algebra, mix, nu, evidence)
         return nu, nu
 
     start = tables.start(algebra, z.shape[1])
@@ -162,22 +164,27 @@ def project(algebra: Algebra, beliefs: Array) -> tuple[Array, Array]:
     return _clip(beliefs) / algebra.spread(mass), mass
 
 
-def advance_layers(algebra: Algebra, tables: Tables, stack: Array, z: Array, from_token: bool) -> Array:
-    """Take a step in every layer at once. `stack[0]` is the first guess, and the rest are unprojected.
+def layer_stepper(algebra: Algebra, tables: Tables, from_token: bool) -> Callable[[Array, Array], Array]:
+    """Return the step of every layer at once. `stack[0]` is the first guess, and the rest are unprojected.
 
     A layer reads the one below at the same step only, so the layers run side by side like a batch, and
     none has to be stored. A gain ignores its guess's mass, so here clipping is the whole projection.
     """
-    e, not_e = tables.rows(algebra, z)
-    guess = jnp.full_like(e, 1 / len(tables.initial))
-    if from_token:
-        mass = algebra.spread(algebra.total(e))
-        guess = algebra.mix(jnp.where(mass > 0, _ratio(e, mass, mass > 0), guess), tables.transition)
+    mix = algebra.mixer(tables.transition)
 
-    def advance(nu: Array, below: Array) -> Array:
-        return _advance(algebra, tables.transition, nu, _evidence(algebra, _clip(below), e, not_e))
+    def step(stack: Array, z: Array) -> Array:
+        e, not_e = tables.rows(algebra, z)
+        guess = jnp.full_like(e, 1 / len(tables.initial))
+        if from_token:
+            mass = algebra.spread(algebra.total(e))
+            guess = mix(jnp.where(mass > 0, _ratio(e, mass, mass > 0), guess))
 
-    return jnp.concatenate([guess[None], jax.vmap(advance)(stack[1:], stack[:-1])])
+        def advance(nu: Array, below: Array) -> Array:
+            return _advance(algebra, mix, nu, _evidence(algebra, _clip(below), e, not_e))
+
+        return jnp.concatenate([guess[None], jax.vmap(advance)(stack[1:], stack[:-1])])
+
+    return step
 
 
 def first_stack(algebra: Algebra, tables: Tables, paths: int, count: int) -> Array:
@@ -187,10 +194,11 @@ def first_stack(algebra: Algebra, tables: Tables, paths: int, count: int) -> Arr
 
 def layers(tables: Tables, z: Int[Array, "T n"], count: int) -> Float[Array, "T n d"]:
     """Apply `count` projected layers of N to the uniform guess; a gradient keeps one array a layer."""
-    algebra = Scaled(tables.initial.dtype, len(tables.initial) <= FEW_STATES)
+    algebra = Scaled(tables.initial.dtype).laid_out(len(tables.initial), z.shape[1])
+    step = layer_stepper(algebra, tables, from_token=False)
 
     def advance(stack: Array, z: Array) -> Any:
-        stack = advance_layers(algebra, tables, stack, z, from_token=False)
+        stack = step(stack, z)
         return stack, stack[-1]
 
     start = first_stack(algebra, tables, z.shape[1], count)

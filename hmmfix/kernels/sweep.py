@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from hmmfix.kernels.algebra import Algebra, MaxPlus, Scaled
+from hmmfix.kernels.algebra import Algebra, MaxPlus, Mixer, Scaled
 
 
 def step_numbers(steps: Array) -> Int[Array, " T"]:
@@ -33,8 +33,15 @@ class Chain(NamedTuple):
     evidence: Callable[[Array], Evidence]
 
     def reversed(self) -> "Chain":
-        """Return the chain with its matrices transposed, once rather than inside each product."""
-        return self._replace(transition=lax.optimization_barrier(self.transition.mT))
+        """Return the chain with its matrices transposed."""
+        return self._replace(transition=self.transition.mT)
+
+    def mixers(self) -> Callable[[Array], Mixer]:
+        """Return what gives each step its product by the transition matrix. Call it outside the loop."""
+        if self.transition.ndim == 2:
+            mix = self.algebra.mixer(self.transition)
+            return lambda step: mix
+        return lambda step: self.algebra.mixer(self.transition_after(step))
 
     def transition_after(self, step: Array) -> Float[Array, "d d"]:
         if self.transition.ndim == 2:
@@ -48,6 +55,7 @@ class Step(NamedTuple):
     filtered: Array
     predicted: Array
     log_likelihood: Float[Array, " paths"]
+    active: Bool[Array, " paths"]  # Whether the step lies within the path's length.
 
 
 class Swept(NamedTuple):
@@ -70,11 +78,11 @@ class _Flushed(NamedTuple):
         bound = jnp.full_like(start, 2 * algebra.negligible / algebra.tiny**0.5)
         return cls(bound, bound)
 
-    def advance(self, algebra: Scaled, likelihood: Array, evidence: Array, transition: Array) -> "_Flushed":
+    def advance(self, algebra: Scaled, likelihood: Array, evidence: Array, mix: Mixer) -> "_Flushed":
         # What was dropped evolves like the belief itself, and each product may drop a little more.
-        fresh = 4 * len(transition) * algebra.tiny**0.5
+        fresh = 4 * likelihood.shape[algebra.state_axis] * algebra.tiny**0.5
         filtered = (self.bound * likelihood + fresh) / evidence
-        return _Flushed(algebra.mix(filtered, transition) + fresh, jnp.maximum(self.peak, filtered))
+        return _Flushed(mix(filtered) + fresh, jnp.maximum(self.peak, filtered))
 
     def is_harmless(self, algebra: Scaled, end: Array, negligible: float) -> Bool[Array, " paths"]:
         rounding, unit = float(np.finfo(algebra.dtype).eps), algebra.tiny**0.5
@@ -95,24 +103,22 @@ def sweep(
     With `resumable`, the final beliefs are those at each path's own length, and even the smallest
     of them are right in relative terms, as they must be if later evidence is to revive a state.
     """
-    algebra = chain.algebra
+    algebra, mixer_after = chain.algebra, chain.mixers()
     guard = algebra if isinstance(algebra, Scaled) and algebra.guarded else None
 
     def advance(carry: Any, step: Any) -> Any:
         (total, before), (t, x) = carry, step
         nu, flushed, _ = before
-        transition = chain.transition_after(t)
+        mix = mixer_after(t)
         e, log_scale, observed = chain.evidence(x)
         joint = algebra.times(nu, e)
         p = algebra.total(joint)
         filtered = algebra.divide(joint, algebra.spread(p))
-        predicted = algebra.mix(filtered, transition)
+        predicted = mix(filtered)
 
-        log_p = algebra.to_log(p).astype(total.dtype) + log_scale
+        log_p = jnp.where(algebra.is_doubtful(p), jnp.nan, algebra.to_log(p).astype(total.dtype) + log_scale)
         if guard:
-            flushed = flushed.advance(guard, e, algebra.spread(p), transition)
-        elif isinstance(algebra, Scaled):
-            log_p = jnp.where(p < algebra.least_evidence, jnp.nan, log_p)
+            flushed = flushed.advance(guard, e, algebra.spread(p), mix)
         # A gap has probability exactly 1, but the best path through it still pays for its transitions.
         log_p = jnp.where(t < lengths if isinstance(algebra, MaxPlus) else observed, log_p, 0)
 
@@ -120,7 +126,7 @@ def sweep(
         if resumable:
             active = algebra.spread(t < lengths)
             after = jax.tree.map(lambda new, old: jnp.where(active, new, old), after, before)
-        return (total + log_p, after), keep(Step(filtered, predicted, log_p))
+        return (total + log_p, after), keep(Step(filtered, predicted, log_p, t < lengths))
 
     beliefs: Any = (start, _Flushed.at_start(guard, start) if guard else None, start if resumable else None)
     carry = (jnp.zeros(len(lengths), jnp.float64), beliefs)

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from hmmfix import parameters
-from hmmfix.engine import ladder, plan, verbs
+from hmmfix.engine import plan, verbs
 from hmmfix.kernels.algebra import Scaled
 from hmmfix.learn import families
 from hmmfix.learn.expectation import Expectation
@@ -61,9 +61,7 @@ class Schedule:
         problem, d = self.problem, self.states
         is_single = problem.is_symbolic and d > MANY_STATES and problem.template.dtype == np.float32
         is_single &= not self.is_given and windows.size >= 4 * _MINI_BATCH
-        algebra = Scaled(
-            np.dtype("f4" if is_single else "f8"), ladder.paths_last(problem.base), self._is_sparse
-        )
+        algebra = Scaled(np.dtype("f4" if is_single else "f8"), guarded=self._is_sparse)
         count, length = windows.values.shape[:2]
         # Noise helps many states out of local optima, so their tile is also a small mini-batch.
         steps = (2048 if d <= 128 else 4096) if d > MANY_STATES else 16384 if d > 8 else 32768
