@@ -57,8 +57,9 @@ class Batch(NamedTuple):
         for group, result in zip(self.groups, results, strict=True):
             extra = result.shape[1] - group.values.shape[1]
             rows = result if is_traced(result) else np.asarray(result)
-            for row, index, length in zip(rows, group.numbers, group.lengths.tolist(), strict=True):
-                joined[index] = row[: max(length + extra, 0)]
+            numbers, stops = np.asarray(group.numbers).tolist(), np.maximum(group.lengths + extra, 0).tolist()
+            for row, (index, stop) in enumerate(zip(numbers, stops, strict=True)):
+                joined[index] = rows[row, :stop]
         return joined
 
     def align(self, name: str, values: Any, trailing: tuple[int, ...]) -> list[Any]:
@@ -122,7 +123,10 @@ def as_batch(obs: Any, lengths: Any, emission: Emission) -> Batch:
     """Read one sequence, a padded batch or a list of sequences, for this emission family."""
     event = emission.event_shape
     if _is_list_of_sequences(obs, emission):
-        sequences = [_one_of_many(sequence, index, emission) for index, sequence in enumerate(obs)]
+        sequences = [
+            item if _is_plain(item) and item.ndim == 1 and not event else _one_of_many(item, index, emission)
+            for index, item in enumerate(obs)
+        ]
         if lengths is None:
             return Batch(_bucket(sequences, emission.num_states), "list", False)
         if len({len(sequence) for sequence in sequences}) > 1:
@@ -157,7 +161,7 @@ def _is_on_cpu(values: Any) -> bool:
 
 
 def _namespace(arrays: Sequence[Any]) -> Any:
-    return jnp if any(isinstance(array, jax.core.Tracer) for array in arrays) else np
+    return jnp if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, arrays))) else np
 
 
 def _is_list_of_sequences(obs: Any, emission: Emission) -> bool:
@@ -181,9 +185,13 @@ def _depth(item: Any) -> int:
     return 2 if isinstance(item, Mapping) else getattr(item, "ndim", 0)
 
 
+def _is_plain(obs: Any) -> bool:
+    return type(obs) is np.ndarray and obs.dtype.kind in "biuf"
+
+
 def _numbers(obs: Any, emission: Emission, where: str) -> Any:
     """Return an array of numbers, with labels encoded and every kind of gap made missing."""
-    if (type(obs) is np.ndarray and obs.dtype.kind in "biuf") or isinstance(obs, jax.Array):
+    if _is_plain(obs) or isinstance(obs, jax.Array):
         return obs
     if isinstance(obs, list | tuple) and obs and isinstance(obs[0], jax.core.Tracer):
         return jnp.asarray(obs)

@@ -1,4 +1,9 @@
-"""The few array sizes that get compiled."""
+"""The few array sizes that get compiled, and padding to them."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
 
 
 def round_up(size: int, steps_per_doubling: int = 1) -> int:
@@ -11,3 +16,16 @@ def padded_length(length: int, paths: int, states: int) -> int:
     """Round a length up: coarsely where compiling would cost more than the padding, finely elsewhere."""
     is_small = length * max(paths * states, 16) * max(states // 16, 1) < 1 << 20
     return round_up(max(length, 16), 1 if is_small else 4)
+
+
+def pad_axes(array: Any, *sizes: int) -> Any:
+    """Add zeros until the leading axes have these sizes. A NumPy array stays one."""
+    leading = array.shape[: len(sizes)]
+    if leading == sizes:
+        return array
+    if not isinstance(array, np.ndarray):
+        widths = [(0, size - length) for size, length in zip(sizes, leading, strict=True)]
+        return jnp.pad(array, widths + [(0, 0)] * (array.ndim - len(sizes)))
+    padded = np.zeros(sizes + array.shape[len(sizes) :], array.dtype)  # Far quicker to call than np.pad.
+    padded[tuple(map(slice, leading))] = array
+    return padded

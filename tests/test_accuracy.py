@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hmmfix as hf
+from hmmfix.kernels import logarithm
 from tests import reference as ref
 
 
@@ -132,3 +133,45 @@ def test_float64_models_stay_float64():
     assert found.smoothed.dtype == found.log_likelihood.dtype == np.float64
     ref.assert_probabilities(found.smoothed, expected.smoothed, atol=1e-10)
     assert not jax.config.jax_enable_x64
+
+
+@pytest.mark.parametrize("d", [3, 9])
+def test_a_batch_wide_enough_for_the_other_layout(d):
+    for kind in ref.KINDS:
+        rng = np.random.default_rng([1, d])
+        initial, transition, emission = ref.random_parameters(rng, kind, d, 12 - d)
+        obs, lengths = rng.integers(-1, 12 - d, (40, 60)), rng.integers(1, 61, 40)
+        model = hf.HMM(initial, transition, emission)
+        (filtered, smoothed, best), symbols = every_verb(model, obs, lengths), hf.predict(model, obs, lengths)
+        for row, steps in enumerate(lengths[:5]):
+            logs = ref.symbol_logs(ref.as_stored(emission), obs[row, :steps])
+            expected = ref.forward_backward(ref.as_stored(initial), ref.as_stored(transition), logs)
+            ref.assert_log_likelihood(best.log_prob[row], expected.best, steps)
+            for found, wanted in [
+                (filtered.filtered, expected.filtered),
+                (smoothed.smoothed, expected.smoothed),
+                (symbols, expected.filtered @ transition @ emission),
+            ]:
+                ref.assert_probabilities(found[row], np.pad(wanted, [(0, 60 - steps), (0, 0)]))
+
+
+@pytest.mark.parametrize("steps", [2048, 6000])
+def test_the_best_path_survives_a_near_tie_at_every_step(steps):
+    rng = np.random.default_rng(2)
+    for nudge in (1e-7, 1e-6, 1e-5):
+        transition = ref.as_stored(np.full((3, 3), 1 / 3) * (1 + nudge * rng.uniform(-1, 1, (3, 3))))
+        emission = ref.as_stored([[1e-20 * (1 + nudge * k), 1] for k in range(3)])
+        initial, obs = np.eye(3)[0], np.zeros(steps, int)
+        logs, path = (
+            ref.symbol_logs(emission, obs),
+            hf.viterbi(hf.HMM(initial, transition, emission), obs).path,
+        )
+        best = ref.forward_backward(initial, transition, logs).best
+        assert ref.path_score(initial, transition, logs, path) >= best - 0.01
+
+
+def test_the_vectorised_logarithm_keeps_every_digit():
+    x = np.r_[np.exp(np.random.default_rng(3).normal(size=2000) * np.logspace(-9, 2.2, 2000)), 1, 0, np.nan]
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(logarithm.log(jax.numpy.asarray(x)), ref.log(x), rtol=1e-15)
+        assert jax.grad(logarithm.log)(jax.numpy.float64(0.25)) == 4

@@ -32,11 +32,11 @@ def test_two_million_steps(kind):
 
 @pytest.fixture
 def rungs(monkeypatch):
-    """Whether each rung that ran used blocks."""
+    """How each rung that ran found the beliefs between its blocks."""
     seen, climb = [], ladder._climb
 
     def record(executor, verb, model, rung, rows):
-        seen.append(rung.blocks is not None)
+        seen.append("sweep" if rung.blocks is None else "run-up" if rung.blocks.run_up else "transfer")
         return climb(executor, verb, model, rung, rows)
 
     monkeypatch.setattr(ladder, "_climb", record)
@@ -44,15 +44,45 @@ def rungs(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settles"), [("dense", True), ("tiny", True), ("sticky", True), ("periodic", False)]
+    ("kind", "d", "expected"),
+    [
+        ("dense", 9, ["run-up"]),
+        ("tiny", 9, ["run-up"]),
+        ("sticky", 9, ["run-up"]),
+        ("sticky", 2, ["transfer"]),
+        ("periodic", 9, ["transfer"]),
+        ("periodic", 25, ["run-up", "sweep"]),
+    ],
 )
 @pytest.mark.parametrize("verb", [hf.smooth, hf.viterbi])
-def test_blocks_settle_unless_the_chain_never_forgets(rungs, verb, kind, settles):
-    model = hf.HMM(*ref.random_parameters(np.random.default_rng(1), kind, 9, 4))
+def test_blocks_settle_unless_a_large_chain_never_forgets(rungs, verb, kind, d, expected):
+    model = hf.HMM(*ref.random_parameters(np.random.default_rng(1), kind, d, 4))
     # Data that says nothing of the phase: a periodic chain's own samples would give it away.
-    obs = hf.sample(0, model, 17_000).observations if settles else np.r_[0, np.full(16_999, -1)]
+    obs = np.r_[0, np.full(16_999, -1)] if kind == "periodic" else hf.sample(0, model, 17_000).observations
     verb(model, obs)
-    assert rungs[0] and all(rungs) == settles
+    assert rungs == expected
+
+
+@pytest.mark.parametrize(
+    ("initial", "transition"),
+    [([0.3, 0.7], [[0.9998, 0.0002], [0.0001, 0.9999]]), ([1, 0], [[0.9999, 0.0001], [0, 1]])],
+    ids=["genome-like", "change point"],
+)
+def test_transfer_matrices_give_the_references_results(rungs, initial, transition):
+    rng, emission = np.random.default_rng(5), np.array([[0.3, 0.2, 0.15, 0.35], [0.2, 0.3, 0.35, 0.15]])
+    obs = np.hstack([rng.choice(4, (3, 9000), p=row) for row in emission])
+    model, lengths = hf.HMM(initial, transition, emission), [18_000, 10_240, 0]
+    filtered, smoothed, best = (verb(model, obs, lengths) for verb in (hf.filter, hf.smooth, hf.viterbi))
+    assert rungs == ["transfer"] * 3
+    for row in range(2):
+        steps, stored = lengths[row], (ref.as_stored(initial), ref.as_stored(transition))
+        logs = ref.symbol_logs(ref.as_stored(emission), obs[row, :steps])
+        expected = ref.forward_backward(*stored, logs)
+        ref.assert_log_likelihood(filtered.log_likelihood[row], expected.log_likelihood, steps)
+        ref.assert_probabilities(filtered.filtered[row, :steps], expected.filtered)
+        ref.assert_probabilities(smoothed.smoothed[row, :steps], expected.smoothed)
+        assert ref.path_score(*stored, logs, best.path[row, :steps]) == pytest.approx(expected.best, abs=1e-4)
+    assert not smoothed.smoothed[1, 10_240:].any() and not smoothed.smoothed[2].any()
 
 
 def test_blocks_of_a_padded_batch_stay_within_their_own_sequence():
@@ -91,6 +121,7 @@ def test_a_batch_that_flows_through_short_tiles(kind):
     rng = np.random.default_rng(4)
     initial, transition, emission = ref.random_parameters(rng, kind, 9, 4)
     obs, lengths = np.sort(rng.integers(4, size=(200, 1000))), rng.integers(1000, size=200)
+    lengths[100:] //= 3  # So that a tile stops early.
     lengths[[0, 199]] = 1000, 333
     found = hf.filter(hf.HMM(initial, transition, emission), obs, lengths)
     for row in (0, 199):

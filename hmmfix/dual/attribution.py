@@ -60,7 +60,7 @@ class _Past:
     def explain(self, f: Array, stops: Array) -> tuple[Totals, Array, Array]:
         """Explain `pi . f` at each row's stop. Return the totals, `[T, n]` terms, and whether they add up."""
         algebra, plain = self.tile.algebra, self.plain
-        y, _, u = dual.solve_backward(algebra, self.tables, self.tile.obs, self.pi[:-1], f, stops)
+        y, _, u = dual.solve_backward(algebra, self.tables, self.tile.obs, self.pi.__getitem__, f, stops)
 
         def at_stop(laws: Array) -> Array:
             return jnp.take_along_axis(laws, plain.spread(stops)[None], 0, mode="clip")[0]

@@ -30,15 +30,15 @@ class _OverGuess(Verb):
 
     exact = False
 
-    def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> tuple[Any, Array]:
+    def solve(self, tile: Tile, tables: dual.Tables, rho: dual.Guess) -> tuple[Any, Array]:
         """Return the outputs, and a number for each row that every step's guess has flowed into."""
         raise NotImplementedError
 
     def run(self, tile: Tile) -> Result:
         algebra, tables, given = tile.algebra, inputs.tables(tile.model), tile.rows.by_step
         lengths = tile.rows.lengths
-        guess = tile.within(tile.time_first(given.astype(tile.dtype))[:-1], lengths - 1)
-        rho = jnp.concatenate([tables.start(algebra, len(given))[None], guess])
+        later = tile.time_first(given.astype(tile.dtype))
+        rho = dual.guess_by_step(algebra, tables.start(algebra, len(given)), later, lengths)
         outputs, witness = self.solve(tile, tables, rho)
         # Looking at what came out saves a pass over the guess. Only its last step is never read.
         last = jnp.take_along_axis(given, lengths[:, None, None] - 1, 1, mode="clip").sum((1, 2))
@@ -53,7 +53,7 @@ class _OverGuess(Verb):
 class _SolveBackward(_OverGuess):
     name = "`y`"
 
-    def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> tuple[Backward, Array]:
+    def solve(self, tile: Tile, tables: dual.Tables, rho: dual.Guess) -> tuple[Backward, Array]:
         algebra, lengths = tile.algebra, tile.rows.lengths
         f = algebra.arrange(tile.rows.by_row.astype(tile.dtype))
         shape, level, u = dual.solve_backward(algebra, tables, tile.obs, rho, f, lengths)
@@ -67,7 +67,7 @@ class _SolveBackward(_OverGuess):
 class _ApplyMap(_OverGuess):
     name = "N(beliefs)"
 
-    def solve(self, tile: Tile, tables: dual.Tables, rho: Array) -> tuple[Array, Array]:
+    def solve(self, tile: Tile, tables: dual.Tables, rho: dual.Guess) -> tuple[Array, Array]:
         nu = dual.apply_map(tile.algebra, tables, tile.obs, rho)
         return tile.batch_first(tile.within(nu, tile.rows.lengths)), tile.algebra.total(nu[-1])
 

@@ -92,19 +92,10 @@ def _run_traced(verb: Verb, model: HMM, rows: Rows) -> Result:
 def _run_on_device(verb: Verb, model: HMM, rows: Rows) -> Result:
     """Keep all the work on the devices, padded to one of a few shapes; fetch only the small results."""
     count, steps = rows.values.shape[:2]
-    extra = [round_up(count, 4) - count, padded_length(steps, count, model.num_states) - steps]
-
-    def pad(array: Any, axes: int) -> Any:
-        widths = [(0, size) for size in extra[:axes]] + [(0, 0)] * (array.ndim - axes)
-        return (
-            (np if isinstance(array, np.ndarray) else jnp).pad(array, widths) if any(extra[:axes]) else array
-        )
-
+    padded = padded_length(steps, count, model.num_states)
     with jax.core.eval_context(), jax.enable_x64(True):
-        padded = jax.tree.map(lambda array: pad(array, 1), rows._replace(values=None, by_step=None))
-        values, by_step = jax.tree.map(lambda array: pad(array, 2), (rows.values, rows.by_step))
-        result = _solve_on_device(verb, model, padded._replace(values=values, by_step=by_step))
-        by_step = jax.tree.map(lambda array: array[:count, : array.shape[1] - extra[1]], result.by_step)
+        result = _solve_on_device(verb, model, rows.padded(round_up(count, 4), padded))
+        by_step = jax.tree.map(lambda array: array[:count, : array.shape[1] - padded + steps], result.by_step)
         small = jax.tree.map(
             lambda array: np.asarray(array)[:count], result._replace(by_step=None, totals=None)
         )

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from hmmfix.engine import transfer
 from hmmfix.engine.plan import Blocks
 from hmmfix.engine.tile import Job, Result, Rows
 from hmmfix.engine.verbs import Score
 from hmmfix.kernels.algebra import Scaled
 from hmmfix.model import HMM
 
-_MOST_PASSES = 32
 # Passes go on only while each cuts the error to this share, so a chain that never forgets wastes two.
 _PROGRESS = 0.7
 
@@ -69,15 +69,22 @@ def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blo
 
     def again(state: _State, _: Result) -> Any:
         improving = (state.error > tolerance) & (state.error < _PROGRESS * state.earlier_error)
-        return improving.any() & (state.passes < _MOST_PASSES)
+        return improving.any() & (state.passes < blocks.most_passes)
 
-    uniform = xp.full((count * pieces, d), -np.log(d))
-    before = pass_forward(run_up(Job(Score(), job.algebra, True), slice(-blocks.run_up, None), uniform).end)
-    after = None
-    if job.verb.looks_back:
-        after = pass_backward(
+    def guess_by_run_ups() -> tuple[Any, Any]:
+        uniform = xp.full((count * pieces, d), -np.log(d))
+        before = pass_forward(
+            run_up(Job(Score(), job.algebra, True), slice(-blocks.run_up, None), uniform).end
+        )
+        if not job.verb.looks_back:
+            return before, None
+        return before, pass_backward(
             run_up(job._replace(edges=True, outputs=False), slice(blocks.run_up), before).first
         )
+
+    before, after = (
+        guess_by_run_ups() if blocks.run_up else transfer.boundaries(executor, job, model, cut, start)
+    )
     unknown = xp.full(count, np.inf)
     state, result = executor.repeat(one_pass, _State(before, after, unknown, unknown, np.int32(0)), again)
 
@@ -107,12 +114,8 @@ def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blo
 
 
 def _cut(xp: Any, rows: Rows, pieces: int, length: int) -> Rows:
-    def into_blocks(array: Any) -> Any:
-        if extra := pieces * length - array.shape[1]:
-            array = xp.pad(array, [(0, 0), (0, extra)] + [(0, 0)] * (array.ndim - 2))
-        return array.reshape(-1, length, *array.shape[2:])
-
-    values, by_step = jax.tree.map(into_blocks, (rows.values, rows.by_step))
+    rows = rows.padded(len(rows.lengths), pieces * length)
+    values, by_step = jax.tree.map(lambda a: a.reshape(-1, length, *a.shape[2:]), (rows.values, rows.by_step))
     lengths = xp.clip(rows.lengths[:, None] - length * xp.arange(pieces, dtype=np.int32)[None], 0, length)
     return Rows(
         values, lengths.ravel(), by_step, jax.tree.map(lambda a: xp.repeat(a, pieces, 0), rows.by_row)
@@ -125,4 +128,6 @@ def _projective_distance(xp: Any, job: Job, a: Any, b: Any) -> Any:
         floor = np.log(job.algebra.negligible)
         a, b = xp.maximum(a, floor), xp.maximum(b, floor)
     gap = xp.where(a == b, 0, a) - xp.where(a == b, 0, b)
+    # A state that is far behind has a large logarithm, and as large a rounding error in any sweep.
+    gap = xp.where((a < -50) & (abs(gap) < -1e-12 * a), 0, gap)
     return xp.clip(gap.max(-1), 0, 50) - xp.clip(gap.min(-1), -50, 0)

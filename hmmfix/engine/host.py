@@ -25,7 +25,9 @@ class Host:
         """Run a job over any number of rows."""
         count, steps = rows.values.shape[:2]
         work = plan.work(job, model)
-        if job.verb.flows and (shape := plan.flowing_tile(work, count, steps)) and not model.is_time_varying:
+        # The guard needs a long run to show that what it dropped stays harmless.
+        can_flow = job.verb.flows and not (model.is_time_varying or job.algebra.guarded)
+        if can_flow and (shape := plan.flowing_tile(work, count, steps, int(rows.lengths.sum()))):
             return _flow(job, model, rows, *shape)
         paths, padded = plan.host_tile(work, count, steps)
         parameters, model_layout = model.memo("flat", lambda: flatten(model))
@@ -56,6 +58,11 @@ class Host:
             for target, output in totals:
                 target += output
         return program.result(whole)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a jitted function now, even while the caller is being traced."""
+        with jax.core.eval_context(), jax.enable_x64(True):
+            return jax.tree.map(np.asarray, function(*arguments))
 
     def repeat(self, step: Callable[[Any], Any], state: Any, again: Callable[[Any, Any], Any]) -> Any:
         """Run `state, result = step(state)`, and go on while `again(state, result)`."""
@@ -100,7 +107,10 @@ def _flow(job: Job, model: HMM, rows: Rows, paths: int, steps: int) -> Result:
 
     def fill(start: int) -> None:
         part = slice(start, start + paths)
-        for step in range(0, length, steps):
+        stop = length if job.edges else -(-int(rows.lengths[part].max()) // steps) * steps
+        for target in targets:
+            target[part, stop:] = 0 if target.dtype.kind == "f" else -1
+        for step in range(0, stop, steps):
             inputs = [rows.values[part, step : step + steps], rows.lengths[part] - step, ends[part]]
             result = program.result(program.run(parameters, inputs))
             for target, output in zip(targets, jax.tree.leaves(result.by_step), strict=True):

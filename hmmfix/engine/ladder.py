@@ -21,6 +21,7 @@ _SHORT = 1024
 _FORGETS = 4e-3
 # A best path can lose a rounding error at every step, however quickly the chain forgets.
 _SHORT_PATH = 2048
+_MOST_TO_TRANSFER = 24
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -58,40 +59,49 @@ def _forgets_quickly(model: HMM) -> bool:
     return model.memo("forgets quickly", measure)
 
 
-def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Rung]:
-    is_short = steps <= _SHORT and not verb.continues
+def _forgets_at_last(model: HMM) -> bool:
+    """Tell whether the chain is primitive: neither periodic, nor with a state that it leaves for good."""
+    reach = np.asarray(model.transition) > 0
+    for _ in range(2 * model.num_states.bit_length()):
+        reach = reach @ reach
+    return bool(reach.all())
 
-    def blocks(slow: bool) -> plan.Blocks | None:
-        if model.is_time_varying or verb.in_one_piece:
-            return None
-        return plan.blocks(paths, steps, model.num_states, slow)
+
+def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Rung]:
+    d, can_cut = model.num_states, not (model.is_time_varying or verb.in_one_piece)
+    short_blocks, long_blocks = (
+        plan.blocks(paths, steps, d, slow) if can_cut else None for slow in (False, True)
+    )
 
     def scaled(dtype: np.dtype) -> Scaled:
-        plain = Scaled(dtype)
-        return plain if concrete and is_dense(model, plain) else Scaled(dtype, guarded=True)
+        return Scaled(dtype, guarded=not (concrete and is_dense(model, Scaled(dtype))))
 
+    is_short = steps <= _SHORT and not verb.continues
     is_quick = is_short or not concrete or _forgets_quickly(model)
     wide = MaxPlus(_DOUBLE) if verb.maximises else scaled(_DOUBLE)
     if verb.maximises:
-        if is_quick and (short_blocks := blocks(slow=False)):
+        if is_quick and short_blocks:
             yield Rung(wide, short_blocks)
-        elif (
-            concrete and steps <= _SHORT_PATH and model.dtype == _SINGLE and is_dense(model, Scaled(_SINGLE))
-        ):
+        elif concrete and steps <= _SHORT_PATH and model.dtype == _SINGLE and not scaled(_SINGLE).guarded:
             yield Rung(MaxPlus(_SINGLE))
     elif concrete:
-        if is_quick and (model.dtype == _SINGLE or blocks(slow=False)):
-            yield Rung(scaled(model.dtype), blocks(slow=False))
+        if is_quick and (model.dtype == _SINGLE or short_blocks):
+            yield Rung(scaled(model.dtype), short_blocks)
     else:
         # Each rung of a traced model is compiled whether it is used or not, so there are fewer.
         plain = Scaled(model.dtype)
-        yield Rung(
-            plain,
-            blocks(slow=False),
-            is_dense(model, plain) & (is_short | (_overlap(model.transition) >= _FORGETS)),
-        )
-    if long_blocks := blocks(slow=True):
+        applies = is_dense(model, plain) & (is_short | (_overlap(model.transition) >= _FORGETS))
+        yield Rung(plain, short_blocks, applies)
+    # The guard vouches for a block only if the states that it may have dropped fall further behind in it.
+    exact_blocks = long_blocks if wide.guarded or not long_blocks else short_blocks
+    can_transfer = long_blocks and not verb.is_random and d <= (_MOST_TO_TRANSFER if concrete else 4)
+    # Transfer matrices cost d sweeps, so a few passes from a guess go first if that may be cheaper.
+    if long_blocks and not can_transfer:
         yield Rung(wide, long_blocks)
+    elif long_blocks and d > 2 and (not concrete or _forgets_at_last(model)):
+        yield Rung(wide, long_blocks._replace(most_passes=d - 1))
+    if exact_blocks and can_transfer:
+        yield Rung(wide, exact_blocks._replace(run_up=0))
     yield Rung(wide)
     if not verb.maximises:
         yield Rung(LogSum(_DOUBLE))

@@ -10,7 +10,7 @@ import numpy as np
 
 from hmmfix import memory
 from hmmfix.engine.tile import Job
-from hmmfix.kernels.algebra import Algebra
+from hmmfix.kernels.algebra import MANY_PATHS, Algebra
 from hmmfix.model import HMM
 from hmmfix.sizes import padded_length, round_up
 
@@ -52,14 +52,19 @@ def tile_paths(work: Work, paths: int, steps: int, threads: int) -> int:
     """Return how many paths go in each tile, so that tiles are efficient and share out evenly."""
     states, each = work.states, steps * work.stored_bytes
     if on_cpu():
-        fewest = min(max(efficient_paths(states) // 8, 32), _LARGEST_TILE_BYTES // each)
+        fewest = min(
+            max(efficient_paths(states) // 8, MANY_PATHS),
+            _LARGEST_TILE_BYTES // each,
+        )
         most = min(efficient_paths(states), max(_TILE_BYTES // each, fewest, 1))
     else:
         most = max((2 << 30) // each, 1)
     tiles = -(-paths // most)
     if paths * steps * states * max(states // 16, 1) >= _WORTH_A_THREAD and paths >= 16 * threads:
         tiles = -(-tiles // threads) * threads
-    return max(1, -(-paths // max(tiles, 1)))
+    even = max(1, -(-paths // max(tiles, 1)))
+    # Just short of this width, a tile would get the slower layout.
+    return MANY_PATHS if tiles > 1 and 0.75 * MANY_PATHS < even < MANY_PATHS else even
 
 
 def _stagger(paths: int) -> int:
@@ -84,21 +89,23 @@ def host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
     return each, padded
 
 
-@functools.lru_cache(maxsize=4096)
-def flowing_tile(work: Work, paths: int, steps: int) -> tuple[int, int] | None:
+def flowing_tile(work: Work, paths: int, steps: int, used: int) -> tuple[int, int] | None:
     """Return a wide, short tile for a verb that may stop and go on, unless one tile holds it all."""
     if paths * steps * work.stored_bytes <= _FLOWING_TILE_BYTES:
         return None
-    each = round_up(tile_paths(work._replace(stored_bytes=1), paths, 1024, THREADS), 4)
+    # A tile stops with its longest row, so ragged rows take more tiles, to share the work out evenly.
+    shares = THREADS * (2 if used < 0.75 * paths * steps and paths >= 256 * THREADS else 1)
+    each = round_up(tile_paths(work._replace(stored_bytes=1), paths, 1024, shares), 4)
     run = max(round_up(_FLOWING_TILE_BYTES // (each * work.stored_bytes) + 1) // 2, 32)
     return (_stagger(each) if work.states < Algebra.many_states else each, run) if run < steps else None
 
 
 class Blocks(NamedTuple):
-    """The length of a block, and of the run-up from which its start is first guessed."""
+    """The length of a block, and of the run-up that guesses its start; with none, transfer matrices do."""
 
     length: int
     run_up: int
+    most_passes: int = 32
 
 
 def blocks(paths: int, steps: int, states: int, slow: bool) -> Blocks | None:

@@ -7,10 +7,15 @@ import jax
 import numpy as np
 
 from hmmfix.engine.tile import Job, Result
+from hmmfix.sizes import pad_axes
 
 ROW, STEP, TOTAL = "row", "step", "total"
-# The host has a tile on each core, so XLA need not split a tile's small loops among threads too.
-_OPTIONS: Any = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
+# The host has a tile on each core, so XLA need not share a tile's small operations among threads too.
+_OPTIONS: Any = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 class Layout(NamedTuple):
@@ -56,7 +61,10 @@ class Program:
         """Run on inputs that may have fewer rows or steps than the tile, and cut the outputs to match."""
         paths, steps = inputs[0].shape[:2]
         with jax.enable_x64(True):
-            outputs = self._compiled(parameters, list(map(_pad, inputs, self._shapes)))
+            outputs = self._compiled(
+                parameters,
+                [pad_axes(array, *shape) for array, shape in zip(inputs, self._shapes, strict=True)],
+            )
         cut = []
         for output, like, extent in zip(outputs, self.outputs, self.extents, strict=True):
             output = np.asarray(output).reshape(like.shape)
@@ -68,16 +76,8 @@ class Program:
         """An output with a step more than the tile has a step more than the data."""
         return output.shape[1] - self.steps + steps
 
-    def result(self, outputs: list[np.ndarray]) -> Result:
+    def result(self, outputs: list[Any]) -> Result:
         return jax.tree.unflatten(self._structure, outputs)
-
-
-def _pad(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    if array.shape == shape:
-        return array
-    padded = np.zeros(shape, array.dtype)
-    padded[tuple(map(slice, array.shape[:2]))] = array
-    return padded
 
 
 @functools.lru_cache(maxsize=512)

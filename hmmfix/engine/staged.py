@@ -20,15 +20,8 @@ def _zeros(shapes: Any) -> Any:
 
 def pad_rows(rows: Rows, multiple: int) -> Rows:
     """Add empty rows until their number is a multiple of this one."""
-    extra = -len(rows.lengths) % multiple
-    return jax.tree.map(lambda array: jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1)), rows)
-
-
-def pad_steps(rows: Rows, extra: int) -> Rows:
-    def pad(array: Any) -> Any:
-        return jnp.pad(array, [(0, 0), (0, extra)] + [(0, 0)] * (array.ndim - 2))
-
-    return rows._replace(values=pad(rows.values), by_step=jax.tree.map(pad, rows.by_step))
+    count, steps = rows.values.shape[:2]
+    return rows.padded(count + -count % multiple, steps)
 
 
 class Staged:
@@ -40,7 +33,7 @@ class Staged:
         count, steps = rows.values.shape[:2]
         # A scan needs a step, and totals are taken over equal runs of steps. The lengths hide what is added.
         if extra := 1 if steps == 0 else -steps % 32 if job.verb.has_totals and steps > 128 else 0:
-            result = self.map(job, model, pad_steps(rows, extra))
+            result = self.map(job, model, rows.padded(count, steps + extra))
             return result._replace(by_step=jax.tree.map(lambda array: array[:, :-extra], result.by_step))
         paths = plan.tile_paths(plan.work(job, model), count, steps, threads=1)
         if count <= paths:
@@ -55,6 +48,9 @@ class Staged:
         totals, results = lax.scan(run, _zeros(shapes.totals), tiles)
         joined = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], results)
         return joined._replace(totals=totals)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
 
     def repeat(self, step: Callable[[Any], Any], state: Any, again: Callable[[Any, Any], Any]) -> Any:
         state = jax.tree.map(jnp.asarray, state)

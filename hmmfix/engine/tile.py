@@ -4,15 +4,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from hmmfix import parameters
-from hmmfix.emissions import Categorical
+from hmmfix.emissions import Categorical, Emission
 from hmmfix.kernels.algebra import COARSE_LOG_DENSITY, Algebra, Scaled
 from hmmfix.kernels.sweep import Chain, Evidence, Swept, step_numbers, sweep
 from hmmfix.model import HMM
+from hmmfix.sizes import pad_axes
+
+_TINY = 512
 
 
 class Rows(NamedTuple):
@@ -24,6 +28,16 @@ class Rows(NamedTuple):
     by_row: Any = None  # and [n, ...].
     before: Any = None  # The log-belief to start from, or NaN for the model's initial law.
     after: Any = None  # The smoothed belief one step past the end, or zeros where the sequence ends.
+
+    def padded(self, count: int, steps: int) -> "Rows":
+        """Add empty rows, and steps past every row's length, up to these sizes."""
+        by_row = self._replace(values=None, by_step=None)
+        values, by_step = jax.tree.map(
+            lambda array: pad_axes(array, count, steps), (self.values, self.by_step)
+        )
+        return jax.tree.map(lambda array: pad_axes(array, count), by_row)._replace(
+            values=values, by_step=by_step
+        )
 
 
 class Result(NamedTuple):
@@ -48,6 +62,7 @@ class Verb:
     exact: ClassVar[bool] = True
     looks_back: ClassVar[bool] = False
     maximises: ClassVar[bool] = False
+    is_random: ClassVar[bool] = False
     needs_edges: ClassVar[bool] = False
     has_totals: ClassVar[bool] = False
     continues: ClassVar[bool] = False
@@ -66,6 +81,23 @@ class Verb:
         return self.output_width(model)
 
 
+def _clean(emission: Emission, rows: Rows) -> tuple[Array, Array]:
+    """Return time-major observations, missing where they are padding or invalid, and the invalid rows."""
+
+    def clean(values: Array, active: Array) -> tuple[Array, Array]:
+        wrong = emission.invalid(values) & active
+        return emission.blank(values, active & ~wrong), wrong
+
+    steps = jnp.arange(rows.values.shape[1], dtype=jnp.int32)
+    if rows.values.size <= _TINY and jax.default_backend() == "cpu":
+        # XLA spares a program the hand-over to another thread if it counts few operations in it, and it
+        # counts the body of a loop once.
+        obs, wrong = lax.map(lambda t: clean(rows.values[:, t], t < rows.lengths), steps)
+        return obs, wrong.any(0)
+    obs, wrong = clean(rows.values, steps[None] < rows.lengths[:, None])
+    return obs.swapaxes(0, 1), wrong.any(1)
+
+
 class Tile:
     """What a verb works with: the model in the algebra's dtype, and clean, time-major observations."""
 
@@ -73,11 +105,7 @@ class Tile:
         self.rows, self.dtype = rows, model.dtype
         self.algebra = algebra.laid_out(model.num_states, len(rows.lengths))
         self.model: HMM = parameters.cast(model, algebra.dtype)
-        steps = rows.values.shape[1]
-        active = jnp.arange(steps, dtype=jnp.int32)[None] < rows.lengths[:, None]
-        wrong = self.model.emission.invalid(rows.values) & active
-        self.invalid = wrong.any(1)
-        self.obs = self.model.emission.blank(rows.values, active & ~wrong).swapaxes(0, 1)
+        self.obs, self.invalid = _clean(self.model.emission, rows)
 
     def _numbers(self, probabilities: Array, tail: Array) -> Array:
         if not isinstance(self.algebra, Scaled):

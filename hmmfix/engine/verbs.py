@@ -137,7 +137,7 @@ class Smooth(Verb):
 
     def run(self, tile: Tile) -> Result:
         swept, past, future = _sweep_to_smooth(tile)
-        posterior = backward.smooth_back(tile.chain.reversed(), past, future)
+        posterior = backward.smooth_back(tile.chain, past, future)
         smoothed = tile.algebra.to_probability(posterior.smoothed)
         pairs = tile.by_step(backward.pair_posteriors(tile.chain, posterior)) if self.pairs else None
         counts = backward.transition_counts(tile.chain, posterior, None) if self.counts else None
@@ -168,12 +168,12 @@ class Expect(Verb):
 
     def run(self, tile: Tile) -> Result:
         swept, past, future = _sweep_to_smooth(tile)
-        chain, dtype, given = tile.chain.reversed(), tile.algebra.dtype, tile.rows.by_row
+        dtype, given = tile.algebra.dtype, tile.rows.by_row
         weights = jnp.ones(len(tile.rows.lengths), dtype) if given is None else given.astype(dtype)
 
         @jax.jit  # So that finding its shapes and scanning it share one trace.
         def add_up(following: Array, past: backward.Past, obs: Array) -> Any:
-            posterior = backward.smooth_back(chain, past, future._replace(smoothed=following))
+            posterior = backward.smooth_back(tile.chain, past, future._replace(smoothed=following))
             counts = backward.transition_counts(tile.chain, posterior, weights)
             weighted = lax.collapse(tile.probabilities(posterior.smoothed) * weights[None, :, None], 0, 2)
             statistics, by_obs = self.of_emission(tile, lax.collapse(obs, 0, 2), weighted)
@@ -223,12 +223,13 @@ class DrawPath(Verb):
 
     name = "the array of paths"
     looks_back = True
+    is_random = True
 
     def run(self, tile: Tile) -> Result:
         swept = tile.sweep(keep=lambda step: step.filtered)
         lengths, after = _usable_lengths(tile, swept)
         following = jnp.where(after.any(1), lax.argmax(after > 0, 1, jnp.int32), -1)
-        uniform = None if self.maximises else tile.rows.by_step.T
+        uniform = tile.rows.by_step.T if self.is_random else None
         path = trace_back(tile.chain, swept.kept, lengths, following, uniform)
         first = jax.nn.one_hot(path[0], tile.model.num_states, dtype=jnp.float64)
         return tile.result(swept, by_step=path.T, first=first)
@@ -243,3 +244,4 @@ class DrawPath(Verb):
 @dataclass(frozen=True)
 class BestPath(DrawPath):
     maximises = True
+    is_random = False

@@ -16,11 +16,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from hmmfix.kernels.logarithm import log
+
 # Up to this many states, a matrix product is faster written out term by term.
 _FEW_STATES = 6
 # Up to this many rows, choosing among them is faster than a gather across the paths.
 _FEW_ROWS = 8
-_MANY_PATHS = 32
+MANY_PATHS = 32
 # Past this, float32's spacing between log-densities would show in the beliefs.
 COARSE_LOG_DENSITY = 64.0
 
@@ -49,6 +51,7 @@ class Algebra(ABC):
 
     dtype: Any
     paths_last: bool = False
+    guarded: bool = False
     zero: ClassVar[float]
     one: ClassVar[float]
     # From this many states on, they fill the registers well enough, and a gather moves whole rows.
@@ -56,7 +59,7 @@ class Algebra(ABC):
 
     def laid_out(self, states: int, paths: int) -> Self:
         """Return this algebra in the layout that is faster for beliefs of this size."""
-        is_wide = paths >= _MANY_PATHS and states < self.many_states
+        is_wide = paths >= MANY_PATHS and states < self.many_states
         return replace(self, paths_last=states <= _FEW_STATES or is_wide)
 
     @property
@@ -124,7 +127,6 @@ class Scaled(Algebra):
     With `guarded`, the sweep bounds the harm done by that. Without it, every transition must be `dense`.
     """
 
-    guarded: bool = False
     zero = 0.0
     one = 1.0
 
@@ -152,7 +154,8 @@ class Scaled(Algebra):
 
     def _choose(self, table: Array, index: Array) -> Array:
         # Products stay vectorised in whatever they are fused with, where a chain of `where` may not.
-        return sum(row[:, None] * (index == at).astype(row.dtype)[None] for at, row in enumerate(table))
+        terms = (row[:, None] * (index == at).astype(row.dtype)[None] for at, row in enumerate(table))
+        return functools.reduce(jnp.add, terms)
 
     def times(self, a: Array, b: Array) -> Array:
         return a * b
@@ -176,7 +179,7 @@ class Scaled(Algebra):
         return jnp.exp(logs).astype(self.dtype)
 
     def to_log(self, values: Array) -> Array:
-        return jnp.log(values)
+        return log(values)
 
     def to_probability(self, values: Array) -> Array:
         return values
@@ -254,4 +257,4 @@ def _log_sum(logs: Array, axis: int) -> Array:
     peak = lax.stop_gradient(jnp.max(logs, axis, keepdims=True))
     empty = peak == -jnp.inf
     total = jnp.sum(jnp.exp(logs - jnp.where(empty, 0, peak)), axis, keepdims=True)
-    return jnp.squeeze(peak + jnp.log(jnp.where(empty, 1, total)), axis)
+    return jnp.squeeze(peak + log(jnp.where(empty, 1, total)), axis)

@@ -38,9 +38,9 @@ class Posterior(NamedTuple):
     ratio: Array
 
 
-def smooth_back(reversed_chain: Chain, past: Past, future: Future) -> Posterior:
+def smooth_back(chain: Chain, past: Past, future: Future) -> Posterior:
     """Smooth the beliefs of a sweep. Those past a sequence's end come out as zeros."""
-    algebra, mixer_after = reversed_chain.algebra, reversed_chain.mixers()
+    algebra, mixer_after = chain.algebra, chain._replace(transition=chain.transition.mT).mixers()
 
     def retreat(later: Array, step: Past) -> Any:
         t, filtered, predicted = step

@@ -14,9 +14,12 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from hmmfix.kernels.algebra import Algebra, Mixer, Scaled
+from hmmfix.kernels.sweep import step_numbers
 
 # With fewer numbers than this in a step, starting an operation costs more than running it.
 _NARROW = 512
+
+Guess = Callable[[Array], Array]
 
 
 class Tables(NamedTuple):
@@ -75,6 +78,18 @@ def _scan(prepare: Callable[..., Any], step: Any, carry: Any, xs: Any, width: in
     return lax.scan(lambda carry, x: step(carry, prepare(*x)), carry, xs, reverse=reverse)[1]
 
 
+def guess_by_step(algebra: Algebra, first: Array, later: Array, lengths: Int[Array, " n"]) -> Guess:
+    """Read rho_s from rho_0 and the array of rho_1.., without joining them. Past a path's end it is rho_0."""
+
+    def rho(s: Array) -> Array:
+        is_later = algebra.spread((s > 0) & (s < lengths))
+        return jnp.where(
+            is_later, lax.dynamic_index_in_dim(later, jnp.maximum(s - 1, 0), keepdims=False), first
+        )
+
+    return rho
+
+
 def control_gain(algebra: Algebra, rho: Array, e: Array, not_e: Array) -> Array:
     """Return the gain k: the belief had the symbol been seen, minus the belief had it not.
 
@@ -92,7 +107,7 @@ def control_gain(algebra: Algebra, rho: Array, e: Array, not_e: Array) -> Array:
 
 
 def solve_backward(
-    algebra: Algebra, tables: Tables, z: Int[Array, "T n"], rho: Array, f: Array, lengths: Int[Array, " n"]
+    algebra: Algebra, tables: Tables, z: Int[Array, "T n"], rho: Guess, f: Array, lengths: Int[Array, " n"]
 ) -> tuple[Array, Float[Array, "T n"], Float[Array, "T n"]]:
     """Solve `y_s = A y_{s+1} + c u_s`, `u_s = -(k_s . A y_{s+1}) / 2` from `y = f` at each path's length.
 
@@ -102,12 +117,12 @@ def solve_backward(
     plain = Scaled(algebra.dtype, algebra.paths_last)
     pull_back = plain.mixer(tables.transition.T)
 
-    def prepare(s: Array, z: Array, rho: Array) -> Any:
+    def prepare(s: Array, z: Array) -> Any:
         e, not_e = tables.rows(plain, z)
-        return s < lengths, e - not_e, control_gain(algebra, rho, e, not_e)
+        return s < lengths, e - not_e, control_gain(algebra, rho(s), e, not_e)
 
     def level_of(y: Array) -> Array:
-        return lax.index_in_dim(y, 0, y.ndim + plain.state_axis, keepdims=False)
+        return lax.stop_gradient(plain.largest(y))
 
     def retreat(carry: Any, step: Any) -> Any:
         (shape, level), (active, c, gain) = carry, step
@@ -118,7 +133,7 @@ def solve_backward(
         return (shape, level), (shape, level, u)
 
     end = (f - plain.spread(level_of(f)), level_of(f))
-    return _scan(prepare, retreat, end, (jnp.arange(len(z), dtype=jnp.int32), z, rho), f.size, True)
+    return _scan(prepare, retreat, end, (step_numbers(z), z), f.size, True)
 
 
 def _evidence(algebra: Algebra, rho: Array, e: Array, not_e: Array) -> tuple[Array, ...]:
@@ -139,19 +154,19 @@ def _advance(algebra: Algebra, mix: Mixer, nu: Array, evidence: tuple[Array, ...
     return mix((nu + gained * rho) * e + (nu - lost * rho) * not_e)
 
 
-def apply_map(algebra: Algebra, tables: Tables, z: Int[Array, "T n"], rho: Array) -> Array:
+def apply_map(algebra: Algebra, tables: Tables, z: Int[Array, "T n"], rho: Guess) -> Array:
     """Given rho_0..rho_{T-1}, return N(rho) at steps 1..T by the adjoint, in O(T d^2)."""
     mix = algebra.mixer(tables.transition)
 
-    def prepare(z: Array, rho: Array) -> Any:
-        return _evidence(algebra, rho, *tables.rows(algebra, z))
+    def prepare(s: Array, z: Array) -> Any:
+        return _evidence(algebra, rho(s), *tables.rows(algebra, z))
 
     def advance(nu: Array, evidence: Any) -> Any:
         nu = _advance(algebra, mix, nu, evidence)
         return nu, nu
 
     start = tables.start(algebra, z.shape[1])
-    return _scan(prepare, advance, start, (z, rho), start.size, False)
+    return _scan(prepare, advance, start, (step_numbers(z), z), start.size, False)
 
 
 def _clip(beliefs: Array) -> Array:

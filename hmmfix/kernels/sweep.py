@@ -32,10 +32,6 @@ class Chain(NamedTuple):
     transition: Float[Array, "*steps d d"]
     evidence: Callable[[Array], Evidence]
 
-    def reversed(self) -> "Chain":
-        """Return the chain with its matrices transposed."""
-        return self._replace(transition=self.transition.mT)
-
     def mixers(self) -> Callable[[Array], Mixer]:
         """Return what gives each step its product by the transition matrix. Call it outside the loop."""
         if self.transition.ndim == 2:

@@ -121,3 +121,17 @@ def test_bad_input_is_named_or_under_a_trace_gives_nan():
         hf.dual.solve_backward(model, z, rho, f * np.nan)
     found = jax.jit(hf.dual.apply_map)(model, np.stack([z, z, z + 4]), np.stack([rho, spoiled, rho]))
     assert np.isfinite(found[0]).all() and np.isnan(found[1:]).all()
+
+
+def test_a_wide_ragged_batch_ignores_what_its_padding_holds():
+    parameters, z, rho, f = example(d=8)
+    lengths = np.arange(40) % (STEPS + 1)
+    guesses = np.where((np.arange(STEPS) < lengths[:, None])[..., None], rho, np.nan)
+    arguments = (hf.HMM(*parameters), np.tile(z, (40, 1)), guesses)
+    mapped, solved = hf.dual.apply_map(*arguments, lengths), hf.dual.solve_backward(*arguments, f, lengths)
+    for row in (1, 7, STEPS):
+        y, u = paper.backward(*parameters, z[:row], rho[:row], f)
+        expected = (paper.apply_map(*parameters, z[:row], rho[:row]), y, u)
+        for found, wanted in zip((mapped, *solved), expected, strict=True):
+            reference.assert_probabilities(found[row, : len(wanted)], wanted)
+            assert not found[row, len(wanted) :].any()

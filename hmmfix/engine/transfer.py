@@ -1,0 +1,99 @@
+"""The beliefs at the boundaries of blocks, however slowly the chain forgets, for d times the work.
+
+A block swept from each state in turn gives its transfer matrix: the log-probability of its observations
+and of the state after it, given the state at its start. Those matrices make a short chain of their own.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from hmmfix import parameters
+from hmmfix.engine.tile import Job, Result, Rows, Tile, Verb
+from hmmfix.kernels.algebra import Algebra, LogSum, MaxPlus
+from hmmfix.kernels.sweep import Evidence, sweep
+from hmmfix.model import HMM
+from hmmfix.sizes import pad_axes, round_up
+
+
+@dataclass(frozen=True)
+class _FromEachState(Verb):
+    """For each row and state it starts in, the log-likelihood and the log of the final belief."""
+
+    def run(self, tile: Tile) -> Result:
+        algebra, d, count = tile.algebra, tile.model.num_states, len(tile.rows.lengths)
+
+        def evidence(x: Array) -> Evidence:
+            likelihood, log_scale, observed = tile.chain.evidence(x)
+            copies = jnp.concatenate([likelihood] * d, -1 if algebra.paths_last else 0)
+            return Evidence(copies, jnp.tile(jnp.broadcast_to(log_scale, count), d), jnp.tile(observed, d))
+
+        start = algebra.arrange(algebra.from_log(jnp.repeat(jnp.log(jnp.eye(d)), count, 0)))
+        chain, lengths = tile.chain._replace(evidence=evidence), jnp.tile(tile.rows.lengths, d)
+        found = tile.result(sweep(chain, start, tile.obs, lengths))
+        logs = jnp.where(jnp.isnan(found.log_likelihood), -jnp.inf, found.log_likelihood)
+        return Result(by_row=(logs.reshape(d, count).T, found.end.reshape(d, count, d).swapaxes(0, 1)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _link(
+    algebra: Algebra,
+    looks_back: bool,
+    initial: tuple[Array, Array],
+    start: Float[Array, "n d"],
+    evidence: Float[Array, "n blocks d"],
+    ends: Float[Array, "n blocks d d"],
+    is_followed: Bool[Array, "n blocks"],
+) -> tuple[Array, Array | None]:
+    """Run the filter and the smoother with a whole block for a step."""
+    start = jnp.where(
+        jnp.isnan(start), parameters.log_with_tail(*parameters.cast(initial, start.dtype)), start
+    )
+    matrices = (evidence[..., None] + jnp.where(is_followed[..., None, None], ends, 0)).swapaxes(0, 1)
+
+    def normalised(logs: Array) -> Array:
+        return algebra.divide(logs, algebra.spread(algebra.total(logs)))
+
+    def advance(belief: Array, block: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = algebra.spread(algebra.total(belief + block[0]))
+        return algebra.divide(algebra.total(belief[:, None] + block[1].mT), total), belief
+
+    def retreat(likelihood: Array, matrix: Array) -> tuple[Array, Array]:
+        return normalised(algebra.total(likelihood[:, None] + matrix)), likelihood
+
+    before = lax.scan(advance, start, (evidence.swapaxes(0, 1), matrices))[1]
+    if not looks_back:
+        return before.swapaxes(0, 1), None
+    later = lax.scan(retreat, jnp.zeros_like(start), matrices, reverse=True)[1]
+    posterior = normalised(jnp.roll(before, -1, 0) + later)
+    if isinstance(algebra, MaxPlus):
+        is_best = posterior == 0
+        posterior = jnp.where(is_best & (jnp.cumsum(is_best, -1) == 1), 0, -jnp.inf)
+    return before.swapaxes(0, 1), jnp.exp(posterior).swapaxes(0, 1) * is_followed[..., None]
+
+
+def boundaries(executor: Any, job: Job, model: HMM, blocks: Rows, start: Any) -> tuple[Any, Any]:
+    """Return `before` and `after` for each block. `start` is each sequence's `before`.
+
+    Underflow is not guarded against here, so the caller must check the result as it would any guess.
+    """
+    (count, d), algebra = start.shape, job.algebra
+    unguarded = replace(algebra, guarded=False)
+    found = executor.map(Job(_FromEachState(), unguarded), model, Rows(blocks.values, blocks.lengths))
+    evidence, ends = (array.reshape(count, -1, *array.shape[1:]) for array in found.by_row)
+    pieces = evidence.shape[1]
+    is_followed = pad_axes(blocks.lengths.reshape(count, pieces)[:, 1:] > 0, count, pieces)
+
+    shape = (round_up(count), round_up(pieces))
+    padded = (pad_axes(array, *shape) for array in (evidence, ends, is_followed))
+    logs = algebra if isinstance(algebra, MaxPlus) else LogSum(np.dtype(np.float64))
+    linked = executor.call(
+        _link, logs, job.verb.looks_back, model.stored_initial, pad_axes(start, shape[0]), *padded
+    )
+    return jax.tree.map(lambda array: array[:count, :pieces].reshape(-1, d), linked)
