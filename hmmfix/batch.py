@@ -201,10 +201,8 @@ def _numbers(obs: Any, emission: Emission, where: str) -> Any:
         values = _host_array(obs, emission)
         if values.dtype.kind in "biuf":
             return values
-        if values.dtype.kind not in "OUT" or values.ndim == 0:
-            raise ValueError(
-                f"observations must be numbers or labels, not {type(obs).__name__} of {values.dtype}"
-            )
+        if values.ndim == 0:
+            raise ValueError(f"observations must be numbers or labels, not {type(obs).__name__}")
         if values.ndim <= 1 + len(emission.event_shape):
             return emission.encode(values)
     except ValueError as error:
@@ -217,20 +215,29 @@ def _host_array(obs: Any, emission: Emission) -> np.ndarray:
         if absent := [name for name in names if name not in obs]:
             raise ValueError(f"the column {absent[0]!r} is absent")
         return np.stack([_host_array(obs[name], Emission()) for name in names], -1)
-    if hasattr(obs, "iloc"):
-        values = obs.to_numpy()
-        if values.dtype == object:
-            values = np.where(obs.isna().to_numpy(), None, values)
-        return values[:, 0] if values.shape[1:] == (1,) and not emission.event_shape else values
+    values = as_array(obs)
+    is_column = hasattr(obs, "iloc") and values.shape[1:] == (1,) and not emission.event_shape
+    return values[:, 0] if is_column else values
+
+
+def as_array(obs: Any) -> np.ndarray:
+    """Return numbers as they are and labels as objects, with None or NaN for each kind of gap."""
+    if isinstance(obs, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in obs[:1]):
+        obs = np.ma.stack(obs)
     if isinstance(obs, np.ma.MaskedArray):
         return np.ma.filled(obs.astype(float if obs.dtype.kind in "biuf" else object), np.nan)
-    if isinstance(obs, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in obs[:1]):
-        return _host_array(np.ma.stack(obs), emission)
-    values = np.asarray(obs)
+    try:
+        values = np.asarray(obs)
+    except ValueError as error:
+        raise ValueError(f"expected a sequence, a batch or a list of sequences: {error}") from None
+    if hasattr(obs, "isna") and values.dtype == object:
+        return np.where(np.asarray(obs.isna()), np.array(None), values)
     if values.dtype == jnp.bfloat16:
         return values.astype(np.float32)
+    if values.dtype.kind not in "biufOUT":
+        raise ValueError(f"observations must be numbers or labels, not {values.dtype}")
     # NumPy would turn the NaN of ["a", NaN] into the label "nan".
-    return np.asarray(obs, object) if values.dtype.kind == "U" else values
+    return values if values.dtype.kind in "biuf" else np.asarray(obs, object)
 
 
 def _one_of_many(sequence: Any, index: int, emission: Emission) -> Any:

@@ -50,8 +50,7 @@ def forecast(model: HMM, obs: Any, steps: int, lengths: Any = None) -> Forecast:
     """Return the laws of the next `steps` states, `[..., steps, d]`, and symbols, `[..., steps, V]`."""
     batch = engine.read(model, obs, lengths)
     model.require_constant_transition("forecast")
-    if steps < 1:
-        raise ValueError(f"steps is {steps}, but it must be at least 1")
+    steps = parameters.require_whole("steps", steps, 1)
     emission = model.emission
     width = model.num_states + (emission.num_symbols if isinstance(emission, Categorical) else 0)
     memory.require(

@@ -4,6 +4,7 @@ A table of probabilities is kept as two arrays: the probabilities, and a `tail` 
 each positive entry under 1e-30 and 0 elsewhere. So 1e-50 stays possible in float32, also inside `jit`.
 """
 
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -40,6 +41,13 @@ def reject(name: str, values: Any, wrong: Any, rule: str) -> None:
     if not is_traced(wrong) and np.any(wrong):
         index = tuple(np.argwhere(wrong)[0].tolist())
         raise ValueError(f"{name}{list(index) or ''} is {values[index]:.8g}, but {rule}")
+
+
+def require_whole(name: str, value: Any, least: int = 0) -> int:
+    """Return a count of states, steps or the like, which under `jit` must be static."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} is {value!r}, but it must be a whole number of at least {least}")
+    return int(value)
 
 
 def store(values: Any) -> Array:

@@ -11,9 +11,11 @@ from jaxtyping import Array
 
 from hmmfix import engine, memory
 from hmmfix.engine import verbs
+from hmmfix.engine.transforms import spoil
 from hmmfix.forecasting import next_belief
 from hmmfix.kernels.paths import walk
 from hmmfix.model import HMM
+from hmmfix.parameters import require_whole
 from hmmfix.pytree import is_traced
 
 
@@ -42,8 +44,8 @@ def sample(key: Any, model: HMM, length: int, batch: int | None = None, *, promp
 
     With a `prompt`, draw what follows it; several prompts get one continuation each.
     """
-    if length < 0 or (batch is not None and batch < 1):
-        raise ValueError(f"length cannot be negative and batch must be positive, not {length} and {batch}")
+    length = require_whole("length", length)
+    batch = None if batch is None else require_whole("batch", batch, 1)
     if model.is_time_varying and len(model.transition) < length - 1:
         raise ValueError(f"{length} steps take {length - 1} transition matrices, not {len(model.transition)}")
     start = model.initial
@@ -56,24 +58,16 @@ def sample(key: Any, model: HMM, length: int, batch: int | None = None, *, promp
     size = math.prod(shape) * (3 + 2 * math.prod(model.emission.event_shape)) * model.dtype.itemsize
     memory.require(size, f"a sample of shape {shape}", "draw it in parts")
     drawn = _sample(_as_key(key), model.without_labels(), start, shape)
-    if (
-        is_traced(start) and prompt is not None
-    ):  # A bad or impossible prompt must not give a plausible sample.
-        return jax.tree.map(lambda array: _blank_unless(start.sum(-1) > 0, array, len(shape)), drawn)
+    if prompt is not None and is_traced(start):
+        # A bad or impossible prompt must not give a plausible sample.
+        return spoil(drawn, jnp.broadcast_to(~(start.sum(-1) > 0), shape[:-1]))
     return drawn
-
-
-def _blank_unless(usable: Array, array: Array, axes: int) -> Array:
-    usable = usable.reshape((1,) * (axes - 1 - usable.ndim) + usable.shape + (1,) * (array.ndim - axes + 1))
-    return jnp.where(usable, array, jnp.nan if jnp.issubdtype(array.dtype, jnp.floating) else -1)
 
 
 def sample_paths(key: Any, model: HMM, obs: Any, lengths: Any = None, *, draws: int | None = None) -> Any:
     """Draw a path of states from each sequence's posterior, `[..., T]`; or several, `[..., T, draws]`."""
     batch = engine.read(model, obs, lengths)
-    copies = 1 if draws is None else draws
-    if copies < 1:
-        raise ValueError(f"draws is {draws}, but it must be at least 1")
+    copies = 1 if draws is None else require_whole("draws", draws, 1)
     size = sum(
         copies * (group.values.nbytes + 8 * math.prod(group.values.shape[:2])) for group in batch.groups
     )

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import hmmfix as hf
+from hmmfix.engine import programs
 from tests import reference as ref
 
 
@@ -151,3 +152,10 @@ def test_zeros_survive_an_optimiser():
     moved = hf.from_unconstrained(optax.apply_updates(params, updates))
     np.testing.assert_array_equal(np.isneginf(moved.log_transition), np.asarray(model.transition) == 0)
     assert 0 < abs(moved.transition - model.transition).max() < 0.01
+
+
+def test_xla_knows_our_options_and_one_that_it_drops_does_no_harm(monkeypatch):
+    jax.jit(lambda x: x).lower(1.0).compile(programs._OPTIONS)
+    monkeypatch.setattr(programs, "_OPTIONS", {"xla_cpu_no_such_option": True})
+    model = hf.HMM([1.0], [[1.0]], np.full((1, 37), 1 / 37))
+    assert hf.log_likelihood(model, [0, 36]) == pytest.approx(-2 * np.log(37))

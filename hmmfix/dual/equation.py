@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -12,6 +11,7 @@ from hmmfix import engine
 from hmmfix.batch import Batch
 from hmmfix.dual import inputs
 from hmmfix.engine.tile import Result, Tile, Verb
+from hmmfix.engine.transforms import spoil
 from hmmfix.kernels import dual
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
@@ -80,7 +80,7 @@ def _run(verb: _OverGuess, model: HMM, batch: Batch, beliefs: Any, **more: Any) 
     results = []
     for group, guess, result in zip(batch.groups, guesses, answer.results, strict=True):
         if is_traced(result):
-            result = result._replace(by_step=_spoil(result.by_step, jnp.isnan(result.by_row)))
+            result = result._replace(by_step=spoil(result.by_step, jnp.isnan(result.by_row)))
         else:
             for row in np.flatnonzero(np.isnan(result.by_row)).tolist():
                 _require_finite(np.asarray(guess[row, : group.lengths[row]]), group.numbers[row], model.dtype)
@@ -95,10 +95,6 @@ def _require_finite(guess: np.ndarray, sequence: int, dtype: np.dtype) -> None:
             f"sequence {sequence}, position {step}: beliefs holds {guess[step, state]}, "
             f"but it must be finite in {dtype}"
         )
-
-
-def _spoil(outputs: Any, rows: Array) -> Any:
-    return jax.tree.map(lambda a: jnp.where(rows.reshape(-1, *[1] * (a.ndim - 1)), jnp.nan, a), outputs)
 
 
 def solve_backward(model: HMM, obs: Any, beliefs: Any, terminal: Any, lengths: Any = None) -> Backward:

@@ -57,10 +57,3 @@ def on_host(call: str, model: HMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     stored = (model.stored_initial, model.stored_transition, model.require_symbols(call).stored)
     mu, A, C = (parameters.on_host(*table) for table in stored)
     return mu / mu.sum(), A / A.sum(1, keepdims=True), C / C.sum(1, keepdims=True)
-
-
-def read_count(name: str, count: Any) -> int:
-    """Read a number of layers or steps."""
-    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 0:
-        raise ValueError(f"{name} must be a whole number from 0 up (static under jit), not {count!r}")
-    return int(count)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hmmfix import engine, memory
+from hmmfix import engine, memory, parameters
 from hmmfix.dual import inputs
 from hmmfix.engine import verbs
 from hmmfix.engine.tile import Result, Tile, Verb
@@ -77,7 +77,7 @@ def iterate(
     >>> [bool(iterate(model, [0, 1, 1, 0], layers).converged) for layers in (1, 4)]
     [False, True]
     """
-    layers = inputs.read_count("layers", layers)
+    layers = parameters.require_whole("layers", layers)
     if start not in ("uniform", "token"):
         raise ValueError(f'start must be "uniform" or "token", not {start!r}')
     if not tolerance >= 0:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hmmfix import engine, memory
+from hmmfix import engine, memory, parameters
 from hmmfix.dual import inputs
 from hmmfix.engine import verbs
 from hmmfix.model import HMM
@@ -62,7 +62,7 @@ def _gains(mu: np.ndarray, A: np.ndarray, C: np.ndarray, observed: np.ndarray) -
 def wiener(model: HMM, steps: int) -> LinearPredictor:
     """Return the best linear predictor of the symbol that follows `steps` others, from the moments."""
     mu, A, C = _read_model("wiener", model)
-    steps, (d, symbols) = inputs.read_count("steps", steps), C.shape
+    steps, (d, symbols) = parameters.require_whole("steps", steps), C.shape
     memory.require(8 * steps * symbols * (symbols + d), "the array of weights", "ask for fewer steps")
     *gains, (_, error) = _gains(mu, A, C, np.ones(steps + 1, bool))
     # This is the backward equation, with one control for all paths.

@@ -46,7 +46,7 @@ def _require_small(symbols: int, steps: int, width: int) -> None:
 
 def _read_model(model: HMM, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     mu, A, C = inputs.on_host("the path tree", model)
-    _require_small(C.shape[1], inputs.read_count("steps", steps), len(mu))
+    _require_small(C.shape[1], parameters.require_whole("steps", steps), len(mu))
     return mu, A, C
 
 

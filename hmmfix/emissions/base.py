@@ -116,6 +116,12 @@ class Emission(Frozen):
             self._per_entry(keep), real.astype(jnp.promote_types(real.dtype, "float32")), jnp.nan
         )
 
+    def clean(self, x: Array, lengths: Int[Array, " n"], first: Any = 0) -> tuple[Array, Bool[Array, "n T"]]:
+        """Blank the padding and the invalid values of `x[n, T, ...]`, from step `first`; mark the latter."""
+        active = first + jnp.arange(x.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
+        wrong = self.invalid(x) & active
+        return self.blank(x, active & ~wrong), wrong
+
     def observed(self, x: Array) -> Bool[Array, "..."]:
         """Mark the results of `blank` that are not wholly missing."""
         return self._any_entry(~jnp.isnan(x))

@@ -18,7 +18,7 @@ _OPTIONS: Any = {
 }
 
 
-class Layout(NamedTuple):
+class Signature(NamedTuple):
     """What a pytree's compiled code depends on: its structure, and each leaf's shape and dtype."""
 
     structure: Any
@@ -28,10 +28,10 @@ class Layout(NamedTuple):
         return [jax.ShapeDtypeStruct(*leaf) for leaf in self.leaves]
 
 
-def flatten(tree: Any) -> tuple[list[Any], Layout]:
+def flatten(tree: Any) -> tuple[list[Any], Signature]:
     leaves, structure = jax.tree.flatten(tree)
     leaves = [leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for leaf in leaves]
-    return leaves, Layout(structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]))
+    return leaves, Signature(structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]))
 
 
 def _extents(tree: Any, **special: str) -> list[str]:
@@ -42,7 +42,7 @@ def _extents(tree: Any, **special: str) -> list[str]:
 class Program:
     """A job compiled for one shape of tile. It takes and gives flat lists of arrays."""
 
-    def __init__(self, job: Job, model: Layout, rows: Layout) -> None:
+    def __init__(self, job: Job, model: Signature, rows: Signature) -> None:
         self._shapes = [shape for shape, _ in rows.leaves]
         self.paths, self.steps = self._shapes[0][:2]
 
@@ -55,7 +55,11 @@ class Program:
             return [jax.lax.collapse(output, 1) if output.ndim > 2 else output for output in outputs]
 
         with jax.enable_x64(True):
-            self._compiled = jax.jit(tile).lower(model.abstract(), rows.abstract()).compile(_OPTIONS)
+            lowered = jax.jit(tile).lower(model.abstract(), rows.abstract())
+            try:
+                self._compiled = lowered.compile(_OPTIONS)
+            except jax.errors.JaxRuntimeError:  # XLA's options come and go, and these only add speed.
+                self._compiled = lowered.compile()
 
     def run(self, parameters: list[Any], inputs: list[np.ndarray]) -> list[np.ndarray]:
         """Run on inputs that may have fewer rows or steps than the tile, and cut the outputs to match."""
@@ -81,20 +85,20 @@ class Program:
 
 
 @functools.lru_cache(maxsize=512)
-def _compile(job: Job, model: Layout, rows: Layout, _precision: Any) -> Program:
+def _compile(job: Job, model: Signature, rows: Signature, _precision: Any) -> Program:
     return Program(job, model, rows)
 
 
 @functools.lru_cache(maxsize=4096)
-def _tiled(rows: Layout, paths: int, steps: int) -> Layout:
+def _tiled(rows: Signature, paths: int, steps: int) -> Signature:
     extents = _extents(rows.structure.unflatten(rows.abstract()), values=STEP, by_step=STEP)
     leaves = [
         ((paths, steps, *shape[2:]) if extent == STEP else (paths, *shape[1:]), dtype)
         for extent, (shape, dtype) in zip(extents, rows.leaves, strict=True)
     ]
-    return Layout(rows.structure, tuple(leaves))
+    return Signature(rows.structure, tuple(leaves))
 
 
-def program_for(job: Job, model: Layout, rows: Layout, paths: int, steps: int) -> Program:
+def program_for(job: Job, model: Signature, rows: Signature, paths: int, steps: int) -> Program:
     """Return the program for tiles of `paths` x `steps` cut from such rows."""
     return _compile(job, model, _tiled(rows, paths, steps), jax.default_matmul_precision.value)

@@ -29,6 +29,11 @@ class Rows(NamedTuple):
     before: Any = None  # The log-belief to start from, or NaN for the model's initial law.
     after: Any = None  # The smoothed belief one step past the end, or zeros where the sequence ends.
 
+    @property
+    def has_bad_length(self) -> Any:
+        """Mark the lengths that a trace has let through unchecked."""
+        return (self.lengths < 0) | (self.lengths > self.values.shape[1])
+
     def padded(self, count: int, steps: int) -> "Rows":
         """Add empty rows, and steps past every row's length, up to these sizes."""
         by_row = self._replace(values=None, by_step=None)
@@ -83,18 +88,16 @@ class Verb:
 
 def _clean(emission: Emission, rows: Rows) -> tuple[Array, Array]:
     """Return time-major observations, missing where they are padding or invalid, and the invalid rows."""
-
-    def clean(values: Array, active: Array) -> tuple[Array, Array]:
-        wrong = emission.invalid(values) & active
-        return emission.blank(values, active & ~wrong), wrong
-
-    steps = jnp.arange(rows.values.shape[1], dtype=jnp.int32)
-    if rows.values.size <= _TINY and jax.default_backend() == "cpu":
+    values, lengths = rows.values, rows.lengths
+    if values.size <= _TINY and jax.default_backend() == "cpu":
         # XLA spares a program the hand-over to another thread if it counts few operations in it, and it
         # counts the body of a loop once.
-        obs, wrong = lax.map(lambda t: clean(rows.values[:, t], t < rows.lengths), steps)
-        return obs, wrong.any(0)
-    obs, wrong = clean(rows.values, steps[None] < rows.lengths[:, None])
+        steps = jnp.arange(values.shape[1], dtype=jnp.int32)
+        obs, wrong = lax.map(
+            lambda t: emission.clean(lax.dynamic_slice_in_dim(values, t, 1, 1), lengths, t), steps
+        )
+        return obs[:, :, 0], wrong.any((0, 2))
+    obs, wrong = emission.clean(values, lengths)
     return obs.swapaxes(0, 1), wrong.any(1)
 
 
@@ -145,6 +148,10 @@ class Tile:
         if (before := self.rows.before) is not None:
             start = jnp.where(jnp.isnan(before), start, self.algebra.from_log(before))
         return sweep(self.chain, self.algebra.arrange(start), self.obs, self.rows.lengths, **options)
+
+    def after(self, swept: Swept) -> Array | None:
+        """Return the smoothed belief one step past each row's end, `[n, d]`."""
+        return self.rows.after
 
     def result(self, swept: Swept, **outputs: Any) -> Result:
         """Return a verb's outputs with what its sweep found."""

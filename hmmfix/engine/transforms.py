@@ -68,29 +68,27 @@ def _joined(rows: Rows, rest: Any) -> Rows:
     return rows._replace(values=rows.values.astype(jnp.float64) + rest.astype(jnp.float64))
 
 
-def _has_bad_length(rows: Rows) -> Any:
-    return (rows.lengths < 0) | (rows.lengths > rows.values.shape[1])
+def spoil(tree: Any, is_bad: Any) -> Any:
+    """Make NaN, or -1 among integers, of the rows that `is_bad` marks on each array's leading axes."""
+
+    def spoiled(array: Any) -> Any:
+        marks = is_bad.reshape(is_bad.shape + (1,) * (array.ndim - is_bad.ndim))
+        return jnp.where(marks, jnp.nan if _is_real(array) else -1, array)
+
+    return jax.tree.map(spoiled, tree)
 
 
-def mark_invalid(result: Result, rows: Rows) -> Result:
-    """Make NaN, or -1, of everything in a row with a bad value or length."""
-    invalid = result.invalid | _has_bad_length(rows)
-
-    def mark(array: Any) -> Any:
-        return jnp.where(
-            invalid.reshape(-1, *[1] * (array.ndim - 1)), jnp.nan if _is_real(array) else -1, array
-        )
-
-    marked = jax.tree.map(mark, result._replace(totals=None, invalid=None))
-    totals = jax.tree.map(lambda total: jnp.where(invalid.any(), jnp.nan, total), result.totals)
-    return marked._replace(totals=totals, invalid=invalid)
+def _mark_invalid(result: Result, rows: Rows) -> Result:
+    invalid = result.invalid | rows.has_bad_length
+    marked = spoil(result._replace(totals=None, invalid=None), invalid)
+    return marked._replace(totals=spoil(result.totals, invalid.any()), invalid=invalid)
 
 
 def solve_staged(verb: Verb, model: HMM, rows: Rows, rest: Any = None) -> Result:
     """Run a verb as one program, with x64 already on."""
 
     def solve(model: HMM, rows: Rows) -> Result:
-        return mark_invalid(ladder.solve(Staged(), verb, model, rows), rows)
+        return _mark_invalid(ladder.solve(Staged(), verb, model, rows), rows)
 
     return devices.share(solve, model, _joined(rows, rest))
 
@@ -148,8 +146,7 @@ def _backward(verb: Verb, by_obs: bool, model: HMM, rows: Rows, rest: Any, cotan
             by_model, by_values = _by_counts(model, rows, by_likelihood, by_obs)
         else:
             by_model, by_values = _by_autodiff(verb, model, rows, [by_likelihood, *others], by_obs)
-        active = jnp.arange(rows.values.shape[1])[None] < rows.lengths[:, None]
-        invalid = (model.emission.invalid(rows.values) & active).any(1) | _has_bad_length(rows)
+        invalid = model.emission.clean(rows.values, rows.lengths)[1].any(1) | rows.has_bad_length
         used = [(c != 0).any(tuple(range(1, c.ndim))) for c in (by_likelihood, *others) if c is not None]
         spoiled = (invalid & functools.reduce(jnp.logical_or, used)).any()
 

@@ -115,7 +115,7 @@ class PredictTop(Verb):
 def _usable_lengths(tile: Tile, swept: Swept) -> tuple[Array, Array]:
     """Return `lengths` and `after`, with impossible and doubted rows emptied so that they add nothing."""
     alive = jnp.isfinite(swept.log_likelihood)
-    after = tile.rows.after
+    after = tile.after(swept)
     after = jnp.zeros((len(alive), tile.model.num_states)) if after is None else after
     return jnp.where(alive, tile.rows.lengths, 0), jnp.where(alive[:, None], after, 0)
 

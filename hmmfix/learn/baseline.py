@@ -17,8 +17,7 @@ _AT_ONCE = 1 << 20
 
 @jax.jit
 def _one_pass(emission: Emission, values: Any, lengths: Any) -> Any:
-    active = jnp.arange(values.shape[1])[None] < lengths[:, None]
-    x = jax.lax.collapse(emission.blank(values, active), 0, 2)
+    x = jax.lax.collapse(emission.clean(values, lengths)[0], 0, 2)
     return emission.scorer()(x).sum(), emission.statistics(x, jnp.ones((len(x), 1)))
 
 

@@ -36,14 +36,12 @@ class Expected(NamedTuple):
 
 
 class _LinkedTile(Tile):
-    """A tile whose `after` is the likelihood of all that follows, given the next state."""
+    """A tile whose `rows.after` is the likelihood of all that follows, given the next state."""
 
-    def sweep(self, **options: Any) -> Swept:
-        swept = super().sweep(**options)
+    def after(self, swept: Swept) -> Any:
         joint = self.probabilities(swept.predicted) * self.rows.after
         total = joint.sum(1, keepdims=True)
-        self.rows = self.rows._replace(after=joint / jnp.where(total > 0, total, 1))
-        return swept
+        return joint / jnp.where(total > 0, total, 1)
 
 
 def _run_tile(static: tuple[Space, Verb, Scaled], theta: Any, before: Any, after: Any, *data: Any) -> Any:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from hmmfix.alphabet import MISSING, Alphabet
-from hmmfix.batch import Batch
-from hmmfix.learn.survey import as_array, present
+from hmmfix.batch import Batch, as_array
+from hmmfix.learn.survey import present
 
 
 def attach(batch: Batch, labels: Any, states: int) -> tuple[Batch, tuple[str, ...] | None]:

@@ -9,10 +9,11 @@ from jaxtyping import Array, Float, Int
 
 from hmmfix import engine
 from hmmfix.engine import verbs
+from hmmfix.engine.tile import Rows
 from hmmfix.kernels import dual
 from hmmfix.kernels.algebra import lookup
-from hmmfix.learn.settings import require_whole
 from hmmfix.model import HMM
+from hmmfix.parameters import require_whole
 from hmmfix.pytree import is_traced
 
 
@@ -27,11 +28,9 @@ def surprise(model: HMM, z: Int[Array, "T n"], layers: int) -> Float[Array, ""]:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _totals(model: HMM, values: Array, lengths: Array, layers: int) -> tuple[Array, Array, Array]:
-    active = jnp.arange(values.shape[1])[None] < lengths[:, None]
-    wrong = model.emission.invalid(values) & active
-    z = model.emission.blank(values, active & ~wrong).T
-    is_bad = wrong.any() | (lengths < 0).any() | (lengths > values.shape[1]).any()
-    return surprise(model, z, layers) * jnp.where(is_bad, jnp.nan, 1), (z >= 0).sum(), is_bad
+    z, wrong = model.emission.clean(values, lengths)
+    is_bad = wrong.any() | Rows(values, lengths).has_bad_length.any()
+    return surprise(model, z.T, layers) * jnp.where(is_bad, jnp.nan, 1), (z >= 0).sum(), is_bad
 
 
 def layered_loss(model: HMM, obs: Any, layers: int, lengths: Any = None) -> Float[Array, ""]:

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from hmmfix import engine, parameters
@@ -157,8 +156,8 @@ class Problem:
 
 @jax.jit
 def _inspect(emission: Emission, values: Any, lengths: Any) -> Any:
-    active = jnp.arange(values.shape[1])[None] < lengths[:, None]
-    return (emission.invalid(values) & active).any(), emission.observed(emission.blank(values, active)).sum(1)
+    x, wrong = emission.clean(values, lengths)
+    return wrong.any(), emission.observed(x).sum(1)
 
 
 def _extra(prior: Prior, d: int, observations: int) -> Extra:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from hmmfix.alphabet import Alphabet
 from hmmfix.model import HMM
+from hmmfix.parameters import require_whole
 from hmmfix.storage import PathLike
 
 METHODS = ("auto", "em", "stepwise", "gradient", "unrolled")
@@ -98,8 +98,3 @@ class Settings:
         if self.start.num_states != self.num_states:
             raise ValueError(f"num_states is {self.num_states}, but start has {self.start.num_states} states")
         self.start.require_constant_transition("fit")
-
-
-def require_whole(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} is {value!r}, but it must be a whole number of at least {least}")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hmmfix.alphabet import MISSING
+from hmmfix.batch import as_array
 
 _FEW_COLUMNS = 16
 
@@ -103,21 +104,6 @@ def _is_rows(obs: Any, family: str) -> bool:
         return False
     values = as_array(obs)
     return values.ndim == 2 and len(obs) > size and not _is_symbolic(values, family)
-
-
-def as_array(obs: Any) -> np.ndarray:
-    """Return numbers as they are and labels as objects, with None or NaN for each kind of gap."""
-    if isinstance(obs, np.ma.MaskedArray):
-        return np.ma.filled(obs.astype(float if obs.dtype.kind in "biuf" else object), np.nan)
-    try:
-        values = np.asarray(obs)
-    except ValueError as error:
-        raise ValueError(f"expected a sequence, a batch or a list of sequences: {error}") from None
-    if hasattr(obs, "isna") and values.dtype == object:
-        return np.where(np.asarray(obs.isna()), np.array(None), values)
-    if values.dtype.kind not in "biufOUT":
-        raise ValueError(f"observations must be numbers or labels, not {values.dtype}")
-    return values if values.dtype.kind in "biuf" else np.asarray(obs, object)
 
 
 def _are_texts(values: np.ndarray) -> bool:

@@ -131,5 +131,5 @@ def test_the_training_kernel_gives_the_same_layers_and_a_finite_gradient(kind):
 
 @pytest.mark.parametrize("options", [{"layers": -1}, {"layers": 2.0}, {"start": "pi"}, {"tolerance": np.nan}])
 def test_bad_options_are_named(options):
-    with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
+    with pytest.raises(ValueError, match=f"^{next(iter(options))} .*must be"):
         hf.dual.iterate(hf.processes.casino(), "126", **{"layers": 1} | options)

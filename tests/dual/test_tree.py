@@ -148,7 +148,7 @@ def test_the_general_map_makes_one_more_level_exact_each_time(case):
     [
         (lambda model: tree.optimal_control(model, 10**9, [0, 1]), "past the limit"),
         (lambda model: tree.beliefs(model, 9), "past the limit"),
-        (lambda model: tree.beliefs(model, -1), "steps must be a whole number"),
+        (lambda model: tree.beliefs(model, -1), "steps is -1, but it must be a whole number"),
         (lambda model: tree.solve(model, [np.zeros(6)], [0, 1]), r"controls\[0\] must have shape \(5,\)"),
         (lambda model: tree.cost(model, [np.zeros(5)], [0, np.nan]), r"terminal\[1\] is nan"),
         (lambda model: tree.represent(np.zeros((2, 3))), "a value for each path"),
