@@ -36,6 +36,7 @@ from .io.readers import read_numbers as read_numbers
 from .io.readers import read_table as read_table
 from .io.readers import read_text as read_text
 from .io.reading import Reading as Reading
+from .io.segments import segments as segments
 from .learn.choice import choose_states as choose_states
 from .learn.fitting import fit as fit
 from .learn.layered import layered_loss as layered_loss

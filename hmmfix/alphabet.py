@@ -66,7 +66,7 @@ class Alphabet:
         table[list(characters)] = list(characters.values())
         return table
 
-    def reads_as_texts(self, items: Iterable[Any]) -> bool:
+    def reads_as_texts(self, items: list[Any]) -> bool:
         """Tell a list of texts from one sequence of labels, some of which may be unknown phrases."""
         others = [item for item in items if isinstance(item, str) and item not in self._codes]
         if self.is_characters:
@@ -81,12 +81,15 @@ class Alphabet:
             symbols = self._by_code_point.take(points, mode="clip")
         else:
             labels = labels.split() if isinstance(labels, str) else np.asarray(labels, object).tolist()
-            symbols = np.fromiter(map(self._encode_one, labels), np.int32, len(labels))
+            try:
+                symbols = np.fromiter(map(self._codes.__getitem__, labels), np.int32, len(labels))
+            except (KeyError, TypeError):  # Some are gaps, numbers or unknown, which takes a closer look.
+                symbols = np.fromiter(map(self._encode_one, labels), np.int32, len(labels))
         if symbols.size and symbols.min() < MISSING:
             position = int(symbols.argmin())
             raise UnknownSymbolError(
                 f"position {position}: {labels[position]!r} is not in the model's alphabet of {len(self)} "
-                "symbols; fit with an alphabet that has it, or with a label for unknown symbols"
+                'symbols; pass None for a gap, or fit with unknown="?" to give all such labels a probability'
             )
         return symbols
 

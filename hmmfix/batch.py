@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hmmfix import memory
+from hmmfix.alphabet import MISSING
 from hmmfix.emissions import Emission
 from hmmfix.pytree import is_traced
 from hmmfix.sizes import round_up
@@ -122,6 +123,8 @@ def as_chunk(obs: Any, emission: Emission) -> Any:
 def as_batch(obs: Any, lengths: Any, emission: Emission) -> Batch:
     """Read one sequence, a padded batch or a list of sequences, for this emission family."""
     event = emission.event_shape
+    if hasattr(obs, "factorize") and (symbols := _from_distinct_labels(obs, emission)) is not None:
+        obs = symbols
     if _is_list_of_sequences(obs, emission):
         sequences = [
             item if _is_plain(item) and item.ndim == 1 and not event else _one_of_many(item, index, emission)
@@ -143,6 +146,11 @@ def as_batch(obs: Any, lengths: Any, emission: Emission) -> Batch:
             f"this model takes one sequence [T{sizes}], a batch [B, T{sizes}] or a list of sequences, "
             f"but obs has shape {values.shape}"
         )
+    if not event and leading == 2 and all(isinstance(name, str) for name in getattr(obs, "columns", [0])):
+        raise ValueError(
+            f"this model takes one column, but obs has {values.shape[1]}: pass obs[name], "
+            "or obs.to_numpy() if each row is a sequence"
+        )
     if not event and leading == 2 and lengths is None and values.shape[1] == 1 < len(values):
         raise ValueError(
             f"obs is a column of shape {values.shape}: pass obs[:, 0] if it is one sequence, "
@@ -154,6 +162,16 @@ def as_batch(obs: Any, lengths: Any, emission: Emission) -> Batch:
         values = np.asarray(values)[None] if _is_on_cpu(values) else values[None]
     group = Group(values, _checked_lengths(lengths, *values.shape[:2]), range(len(values)))
     return Batch([group], "one" if leading == 1 else "array", isinstance(obs, jax.Array))
+
+
+def _from_distinct_labels(column: Any, emission: Emission) -> np.ndarray | None:
+    """Encode a pandas column of the model's own labels without making a Python string of each."""
+    alphabet = getattr(emission, "alphabet", None)
+    if alphabet is None or not len(column) or not isinstance(next(iter(column)), str):
+        return None
+    codes, labels = column.factorize()
+    is_known = all(label in alphabet for label in labels)
+    return np.append(alphabet.encode(labels), np.int32(MISSING))[codes] if is_known else None
 
 
 def _is_on_cpu(values: Any) -> bool:
@@ -175,7 +193,7 @@ def _is_list_of_sequences(obs: Any, emission: Emission) -> bool:
     first = next(iter(obs))
     if isinstance(first, str):
         alphabet = getattr(emission, "alphabet", None)
-        return alphabet is not None and alphabet.reads_as_texts(obs)
+        return alphabet is not None and alphabet.reads_as_texts(list(obs))
     return _depth(first) > len(emission.event_shape)
 
 

@@ -90,11 +90,29 @@ class HMM(Frozen):
         """Return the model as kernels see it."""
         return self.memo("without labels", lambda: self.evolve(emission=self.emission.without_labels()))
 
+    def require_distributions(self) -> None:
+        """Refuse a model that an optimiser has moved directly, since that bypasses the constructor."""
+        tables = {"initial": self.initial, "transition": self.transition}
+        if isinstance(self.emission, Categorical):
+            tables["emission"] = self.emission.probs
+        for name, table in tables.items():
+            if not is_traced(table):
+                rows = np.asarray(table)
+                # Loose enough to let finite differences through.
+                if not (rows.min(initial=0) >= 0 and abs(rows.sum(-1) - 1).max(initial=0) < 0.01):
+                    raise ValueError(
+                        f"the model's {name} no longer holds probabilities that sum to 1: "
+                        "optimise hf.to_unconstrained(model), not the model itself"
+                    )
+
     def require_symbols(self, call: str) -> Categorical:
         """Return the categorical emission that `call` needs, or say that this model has none."""
         if not isinstance(self.emission, Categorical):
             family = type(self.emission).__name__
-            raise ValueError(f"{call} needs probabilities of symbols (Categorical emissions), not {family}")
+            hint = "; hf.forecast gives the law of the next state" * call.startswith("predict")
+            raise ValueError(
+                f"{call} needs probabilities of symbols (Categorical emissions), not {family}{hint}"
+            )
         return self.emission
 
     def require_constant_transition(self, call: str) -> None:

@@ -3,9 +3,10 @@
 import json
 import os
 import secrets
+import shutil
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,9 @@ def atomic(path: PathLike) -> Iterator[Path]:
     scratch = target.with_name(f".{secrets.token_hex(4)}.{target.name[-50:]}")
     try:
         scratch.touch(mode=target.stat().st_mode & 0o777 if target.exists() else 0o666)
+        # The umask has trimmed that mode. Some file systems have no modes to set.
+        with suppress(OSError):
+            shutil.copymode(target, scratch)
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
@@ -100,7 +104,7 @@ def read(path: PathLike, kind: str, version: int) -> tuple[dict[str, np.ndarray]
                 raise ValueError(f"{path} is a safetensors file that hmmfix did not write")
             about = json.loads(metadata["hmmfix"])
             found_kind, found_version, header = about["kind"], int(about["version"]), about["header"]
-            arrays = file.get_tensors()
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged or is not an hmmfix {kind} file ({error})") from error
     if found_kind != kind:

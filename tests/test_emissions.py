@@ -84,6 +84,8 @@ def test_inference_with_gaps_matches_scipy(name):
     expected, found = ref.forward_backward(INITIAL, TRANSITION, logs), hf.smooth(model, obs)
     ref.assert_log_likelihood(found.log_likelihood, expected.log_likelihood, len(obs))
     ref.assert_probabilities(found.smoothed, expected.smoothed)
+    wide = hf.smooth(model, np.stack([obs] * 33))  # The paths now lie along the vector registers.
+    ref.assert_probabilities(wide.smoothed[-1], expected.smoothed)
     restored = hf.from_unconstrained(hf.to_unconstrained(model))
     np.testing.assert_allclose(hf.log_likelihood(restored, obs), expected.log_likelihood, rtol=1e-4)
 

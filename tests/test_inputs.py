@@ -209,3 +209,25 @@ def test_a_fit_to_a_frame_remembers_its_columns(tmp_path):
 
 def test_one_long_label_does_not_make_labels_texts():
     assert len(hf.fit(["login", "view"] * 20 + ["GET /" + "x" * 70], 1).model.alphabet) == 3
+
+
+def test_a_model_that_was_optimised_directly_is_refused():
+    moved = jax.tree.map(lambda leaf: leaf * 1.5, hf.processes.casino())
+    with pytest.raises(ValueError, match="to_unconstrained"):
+        hf.log_likelihood(moved, [0, 1])
+
+
+def test_a_frame_of_several_columns_is_not_read_as_a_batch_of_rows():
+    frame = pd.DataFrame({"roll": [0, 1, 5], "table": [1, 1, 2]})
+    with pytest.raises(ValueError, match="takes one column, but obs has 2"):
+        hf.log_likelihood(hf.processes.casino(), frame)
+    with pytest.raises(ValueError, match="column 'day'"):
+        hf.fit(frame.assign(day=pd.date_range("2025-01-01", periods=3)), 2)
+
+
+@pytest.mark.parametrize("dtype", [object, "string", "category"])
+def test_a_column_of_labels_with_a_gap(dtype):
+    model, column = hf.processes.casino(), pd.Series(["6", None, "1", "6"], dtype=dtype)
+    assert hf.log_likelihood(model, column) == hf.log_likelihood(model, [5, -1, 0, 5])
+    with pytest.raises(ValueError, match="position 2: '7'"):
+        hf.log_likelihood(model, pd.Series(["6", "6", "7"], dtype=dtype))

@@ -14,6 +14,7 @@ from hmmfix.kernels.algebra import einsum
 from hmmfix.pytree import Frozen
 
 Scorer = Callable[[Array], Float[Array, "n d"]]
+_MANY_COLUMNS = 64
 
 
 class Limits(NamedTuple):
@@ -165,6 +166,15 @@ def log_dirichlet(extra: Any, logs: Array) -> Array:
 def ratio(total: Array, weight: Array, otherwise: Any) -> Array:
     """Return a weighted mean, or `otherwise` where there is no weight."""
     return jnp.where(weight > 0, total / jnp.where(weight > 0, weight, 1), otherwise)
+
+
+def sum_over_columns(term: Callable[..., Array], x: Array, *tables: Array) -> Float[Array, "n d"]:
+    """Add up `term(x, *tables)` over the columns of `x[n, D]` and of tables `[d, D]`, which it broadcasts."""
+    x, rows = x.reshape(len(x), -1), [table.reshape(len(table), -1) for table in tables]
+    if not 1 < x.shape[1] < min(len(x), _MANY_COLUMNS):
+        return term(x[:, None], *(row[None] for row in rows)).sum(-1)
+    # A few columns would leave the vector registers half empty, so the paths go there instead.
+    return term(jax.lax.optimization_barrier(x.T)[:, None], *(row.T[..., None] for row in rows)).sum(0).T
 
 
 def column_sums(weights: Float[Array, "n d"], *columns: Array) -> tuple[Float[Array, "d D"], ...]:

@@ -16,6 +16,7 @@ from hmmfix.emissions.base import (
     log_dirichlet,
     normalised_counts,
     not_whole_below,
+    sum_over_columns,
 )
 from hmmfix.pytree import is_traced
 
@@ -53,14 +54,12 @@ class Bernoulli(Counted):
         return self._outcomes.shape[1:-1]
 
     def scorer(self) -> Scorer:
-        logs = parameters.log_with_tail(*self.stored).reshape(1, self.num_states, -1, 2)
-        log_no, log_yes = logs[..., 0], logs[..., 1]
+        logs = parameters.log_with_tail(*self.stored)
 
-        def score(x: Array) -> Array:
-            x = x.reshape(len(x), 1, -1)
-            return jnp.where(x == 1, log_yes, jnp.where(x == 0, log_no, 0)).sum(-1)
+        def term(x: Array, log_no: Array, log_yes: Array) -> Array:
+            return jnp.where(x == 1, log_yes, 0) + jnp.where(x == 0, log_no, 0)
 
-        return score
+        return lambda x: sum_over_columns(term, x, logs[..., 0], logs[..., 1])
 
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         return jax.random.bernoulli(key, self.probs[states]).astype(jnp.int32)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
 from hmmfix.emissions import moments
-from hmmfix.emissions.base import Emission, Limits, Scorer
+from hmmfix.emissions.base import Emission, Limits, Scorer, sum_over_columns
 from hmmfix.kernels.algebra import einsum
 from hmmfix.pytree import is_traced
 
@@ -86,24 +86,26 @@ class Gaussian(Emission):
 
     def deviations(self, x: Array) -> Float[Array, "n d D"]:
         """Return `x - means` at the precision of `x`, with 0 for a missing entry."""
-        shape = (1, self.num_states, -1)
-        x = x.reshape(len(x), 1, -1)
-        filled = jnp.where(jnp.isnan(x), 0, x)
-        difference = filled - self._means.reshape(shape) - lax.stop_gradient(self._means_rest).reshape(shape)
-        return difference * _seen(x, difference.dtype)
+        means, rest = (part.reshape(1, self.num_states, -1) for part in (self._means, self._means_rest))
+        return _deviation(x.reshape(len(x), 1, -1), means, rest)
 
     def scorer(self) -> Scorer:
         return self._full_scorer() if self.is_full else self._diagonal_scorer()
 
     def _diagonal_scorer(self) -> Scorer:
-        variances = self.covariances_by_state.reshape(1, self.num_states, -1)
-        scale, log_peak = lax.rsqrt(2 * variances), -(jnp.log(variances) + LOG_2PI) / 2
+        variances = self.covariances_by_state
+        tables = (
+            self._means,
+            self._means_rest,
+            lax.rsqrt(2 * variances),
+            -(jnp.log(variances) + LOG_2PI) / 2,
+        )
 
-        def score(x: Array) -> Array:
-            distance = self.deviations(x).astype(scale.dtype) * scale
-            return (log_peak * _seen(x, scale.dtype) - distance**2).sum(-1)
+        def term(x: Array, means: Array, rest: Array, scale: Array, log_peak: Array) -> Array:
+            distance = _deviation(x, means, rest).astype(scale.dtype) * scale
+            return log_peak * _seen(x, scale.dtype) - distance**2
 
-        return score
+        return lambda x: sum_over_columns(term, x, *tables)
 
     def _full_scorer(self) -> Scorer:
         # Correlated columns make the whitening cancel, so it gets the widest floats.
@@ -219,9 +221,14 @@ class Gaussian(Emission):
         return self._any_entry(jnp.isinf(x))
 
 
-def _seen(x: Array, dtype: Any) -> Float[Array, "n 1 D"]:
+def _seen(x: Array, dtype: Any) -> Array:
     """Return 1 or 0 for each entry. A product with it vectorises on the CPU, where a `where` does not."""
-    return (~jnp.isnan(x)).astype(dtype).reshape(len(x), 1, -1)
+    return (~jnp.isnan(x)).astype(dtype)
+
+
+def _deviation(x: Array, means: Array, rest: Array) -> Array:
+    difference = jnp.where(jnp.isnan(x), 0, x) - means - lax.stop_gradient(rest)
+    return difference * _seen(x, difference.dtype)
 
 
 def _check_covariances(given: np.ndarray, stored: np.ndarray, is_full: bool) -> None:

@@ -10,6 +10,7 @@ from hmmfix import parameters
 from hmmfix.emissions.base import Emission, Limits, Scorer
 from hmmfix.emissions.categorical import Categorical
 from hmmfix.emissions.gaussian import Gaussian
+from hmmfix.kernels.algebra import log_sum
 
 
 class GaussianMixture(Emission):
@@ -54,13 +55,18 @@ class GaussianMixture(Emission):
         return self.components.event_shape
 
     def joint_scorer(self) -> Scorer:
-        """Return the function that gives log P(component, x given state), shaped `[n, d, K]`."""
+        """Return the function that gives log P(component, x given state), shaped `[K, d, n]`."""
         score, log_weights = self.components.scorer(), self.choice.log_probs
-        return lambda x: score(x).reshape(len(x), *log_weights.shape) + log_weights[None]
+
+        def joint(x: Array) -> Array:
+            logs = jax.lax.optimization_barrier(score(x).T).reshape(*log_weights.shape, len(x))
+            return (logs + log_weights[..., None]).swapaxes(0, 1)
+
+        return joint
 
     def scorer(self) -> Scorer:
         joint = self.joint_scorer()
-        return lambda x: jnp.where(self.observed(x)[:, None], jax.nn.logsumexp(joint(x), axis=-1), 0)
+        return lambda x: jnp.where(self.observed(x)[:, None], log_sum(joint(x), 0).T, 0)
 
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         choice_key, noise_key = jax.random.split(key)
@@ -68,7 +74,9 @@ class GaussianMixture(Emission):
         return self.components.sample(noise_key, chosen)
 
     def statistics(self, x: Array, weights: Float[Array, "n d"]) -> tuple[Array, Any]:
-        shares = jax.nn.softmax(self.joint_scorer()(x)) * (weights * self.observed(x)[:, None])[..., None]
+        shares = (
+            jax.nn.softmax(self.joint_scorer()(x), 0).T * (weights * self.observed(x)[:, None])[..., None]
+        )
         moments = self.components.statistics(x, shares.reshape(len(x), -1))
         return shares.sum(0), jax.tree.map(
             lambda sums: sums.reshape(*shares.shape[1:], *sums.shape[1:]), moments

@@ -1,13 +1,26 @@
 """Counts."""
 
+import math
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
-from hmmfix.emissions.base import Counted, Limits, Scorer, column_sums, not_whole_below, ratio
+from hmmfix.emissions.base import (
+    Counted,
+    Limits,
+    Scorer,
+    column_sums,
+    not_whole_below,
+    ratio,
+    sum_over_columns,
+)
+from hmmfix.kernels.algebra import lookup
+
+_LOG_FACTORIALS = np.array([math.lgamma(count + 1) for count in range(1024)])
 
 
 class Poisson(Counted):
@@ -32,17 +45,15 @@ class Poisson(Counted):
 
     def scorer(self) -> Scorer:
         # The three terms are each about x log x and nearly cancel, which float32 cannot afford.
-        rates = self.rates.reshape(1, self.num_states, -1).astype(parameters.widest_float())
+        rates = self.rates.astype(parameters.widest_float())
         log_rates = jnp.log(jnp.where(rates > 0, rates, 1))
 
-        def score(x: Array) -> Array:
-            x = x.reshape(len(x), 1, -1).astype(rates.dtype)
-            counts = jnp.nan_to_num(x)
-            logs = counts * log_rates - rates - jax.lax.lgamma(counts + 1)
-            logs = jnp.where((rates == 0) & (counts > 0), -jnp.inf, logs)
-            return jnp.where(jnp.isnan(x), 0, logs).sum(-1)
+        def term(x: Array, rates: Array, log_rates: Array) -> Array:
+            counts = jnp.nan_to_num(x).astype(rates.dtype)
+            logs = counts * log_rates - rates * ~jnp.isnan(x) - _log_factorial(counts)
+            return logs + jnp.where((rates == 0) & (counts > 0), -jnp.inf, 0)
 
-        return score
+        return lambda x: sum_over_columns(term, x, rates, log_rates)
 
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         return jax.random.poisson(key, self.rates[states])
@@ -68,3 +79,12 @@ class Poisson(Counted):
 
     def invalid(self, x: Array) -> Bool[Array, "..."]:
         return self._any_entry(not_whole_below(x, jnp.inf))
+
+
+def _log_factorial(counts: Array) -> Array:
+    """Look small counts up, since `lgamma` takes three times as long as the rest of a filter's step."""
+    return jax.lax.cond(
+        ((counts >= 0) & ~not_whole_below(counts, len(_LOG_FACTORIALS))).all(),
+        lambda: lookup(jnp.asarray(_LOG_FACTORIALS, counts.dtype), counts.astype(jnp.int32)),
+        lambda: jax.lax.lgamma(counts + 1),
+    )

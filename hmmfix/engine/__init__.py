@@ -46,6 +46,7 @@ def read(model: HMM, obs: Any, lengths: Any = None) -> Batch:
         raise TypeError(f"the model must be an hmmfix.HMM, not {type(model).__name__}")
     if model.initial.ndim != 1:
         raise ValueError("this is a stack of models: map the call over it with jax.vmap")
+    model.memo("checked", model.require_distributions)
     batch = as_batch(obs, lengths, model.emission)
     if model.is_time_varying and len(model.transition) < batch.longest - 1:
         raise ValueError(

@@ -213,14 +213,14 @@ class LogSum(Logarithmic):
     """Log-probabilities: nothing underflows, at the price of d^2 exponentials a step."""
 
     def total(self, beliefs: Array) -> Array:
-        return _log_sum(beliefs, self.state_axis)
+        return log_sum(beliefs, self.state_axis)
 
     def mixer(self, matrix: Array) -> Mixer:
         @jax.checkpoint  # Otherwise a gradient would store d^2 numbers a step.
         def mixed(beliefs: Array, matrix: Array) -> Array:
             if self.paths_last:
-                return _log_sum(beliefs[:, None, :] + matrix[:, :, None], 0)
-            return _log_sum(beliefs[:, :, None] + matrix[None], 1)
+                return log_sum(beliefs[:, None, :] + matrix[:, :, None], 0)
+            return log_sum(beliefs[:, :, None] + matrix[None], 1)
 
         return lambda beliefs: mixed(beliefs, matrix)
 
@@ -252,7 +252,7 @@ def _terms(algebra: Algebra, beliefs: Array, matrix: Array) -> list[Array]:
     return [algebra.times(matrix[i][:, None], beliefs[i][None]) for i in range(len(matrix))]
 
 
-def _log_sum(logs: Array, axis: int) -> Array:
+def log_sum(logs: Array, axis: int) -> Array:
     """A log-sum-exp whose derivative is 0 rather than NaN where every term is -inf."""
     peak = lax.stop_gradient(jnp.max(logs, axis, keepdims=True))
     empty = peak == -jnp.inf

@@ -1,7 +1,7 @@
 """Choosing the number of states."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +69,7 @@ def choose_states(
     if not everything:
         raise ValueError("candidates is empty: pass numbers of states, such as range(1, 6)")
     rows, fits = [], []
-    for settings in everything:
+    for settings in map(_naming_its_states, everything):
         fit = solve(Problem(obs, lengths, settings))
         status, held_out = fit.status, None
         if criterion == "held-out" and status != "interrupted":
@@ -101,6 +101,14 @@ def choose_states(
         return row.status == "interrupted", row.status == "collapsed", score or 0.0
 
     return Choice(tuple(rows), tuple(fits), fits[rows.index(min(rows, key=badness))])
+
+
+def _naming_its_states(settings: Settings) -> Settings:
+    if (report := settings.progress) is None:
+        return settings
+    return replace(
+        settings, progress=lambda text, *work: report(f"{settings.num_states} states, {text}", *work)
+    )
 
 
 def _four_fifths(batch: Batch) -> Batch:

@@ -78,15 +78,21 @@ def _choose(names: list[str], found: Survey) -> list[str]:
     for index, (name, column) in enumerate(zip(names, found.columns, strict=True)):
         if name != "auto" and name not in FAMILIES:
             raise ValueError(f"emission is {name!r}, but it must be auto or one of {', '.join(FAMILIES)}")
-        kind = kind_of(column) if name == "auto" else None
-        if kind == "counts":
-            what = f"the integers in column {found.names[index]!r}" if found.names else "these integers"
-            raise ValueError(
-                f"{what} look like counts or measurements rather than symbols: name the emission family, "
-                "as poisson, gaussian or categorical"
-            )
-        chosen.append(name if kind is None else "gaussian" if kind == "reals" else "categorical")
+        chosen.append(
+            family_for(column, found.names[index] if found.names else None) if name == "auto" else name
+        )
     return chosen
+
+
+def family_for(column: np.ndarray, name: Any, remedy: str = "the emission family") -> str:
+    """The rule of `emission="auto"`, for one column."""
+    if (kind := kind_of(column)) == "counts":
+        what = "these integers" if name is None else f"the integers in column {name!r}"
+        raise ValueError(
+            f"{what} look like counts or measurements rather than symbols: name {remedy}, "
+            "as poisson, gaussian or categorical"
+        )
+    return "gaussian" if kind == "reals" else "categorical"
 
 
 def _build(name: str, columns: list[np.ndarray], is_vector: bool, settings: Settings) -> Emission:

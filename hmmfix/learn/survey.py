@@ -146,7 +146,12 @@ def _of_tables(obs: Any, tables: list[Any]) -> Survey:
     names = tuple(tables[0].keys())
     if not names or any(tuple(table.keys()) != names for table in tables):
         raise ValueError("each table must have the same columns, and at least one")
-    columns = [np.concatenate([as_array(table[name]) for table in tables]) for name in names]
+    columns = []
+    for name in names:
+        try:
+            columns.append(np.concatenate([as_array(table[name]) for table in tables]))
+        except ValueError as error:
+            raise ValueError(f"column {name!r}: {error}; drop it, or make it the index") from None
     return Survey(obs, columns, len(names) > 1, names)
 
 
