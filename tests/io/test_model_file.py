@@ -140,3 +140,11 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path):
         scratch.write_text("half")
         raise KeyboardInterrupt
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [(path.name, "old")]
+
+
+def test_saving_over_a_file_keeps_its_permissions(tmp_path):
+    path = tmp_path / "shared.safetensors"
+    path.touch()
+    path.chmod(0o666)
+    hf.save(path, hf.HMM([1], [[1]], [[0.5, 0.5]]))
+    assert path.stat().st_mode & 0o777 == 0o666
