@@ -13,6 +13,9 @@ from hmmfix.io.reading import Kind, Reading
 from hmmfix.io.source import Source
 from hmmfix.io.table import for_each_column
 
+# A spreadsheet's #N/A or #DIV/0! is a step, and no comment.
+_COMMENT = re.compile(r"(?m)^#(?!N/A|[A-Z/0]+[!?]).*")
+
 
 def _column_names(width: int) -> list[str]:
     return ["value"] if width == 1 else [f"column{index + 1}" for index in range(width)]
@@ -20,7 +23,7 @@ def _column_names(width: int) -> list[str]:
 
 def read_list(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
     text = source.text()
-    text = re.sub(r"(?m)^#.*", "", text) if "#" in text else text
+    text = _COMMENT.sub("", text) if "#" in text else text
     tokens, counts = cells.split(text, _separator(source, text, reading))
     line_of_token = np.repeat(np.arange(1, len(counts) + 1), counts)
     lines = np.flatnonzero(counts)
@@ -54,7 +57,7 @@ def _separator(source: Source, text: str, reading: Reading) -> str:
     spaces = r"[\s;\[\]]+"
     inner = re.search(r"\S*\d,\d\S*", text) if "," in text else None
     if reading.decimal == ",":
-        return rf",?({spaces}|$)" if text.count(", ") else spaces
+        return rf",?{spaces}|,$" if ", " in text else spaces
     if inner is None or reading.vectors or inner[0].count(",") > 2:
         return rf"\s*,\s*|{spaces}"
     if reading.decimal == ".":

@@ -28,7 +28,10 @@ _MEANT_AS_NUMBER = r"^[^\pL]*\pN[^\pL]*([eE][+-]?\d+)?$|^[+-]?\d+([.,]\d+ ?| )\p
 
 
 def split(text: str, separator: str) -> tuple[Any, np.ndarray]:
-    """Return the pieces between matches of a pattern, and how many each line has."""
+    """Return the pieces between matches of a pattern, and how many each line has.
+
+    Arrow never returns from a pattern that can match the empty string.
+    """
     lines = pc.split_pattern(pa.array([text], pa.large_string()), "\n").flatten()
     pieces = pc.split_pattern_regex(lines, separator)
     is_filled = pc.not_equal(pieces.flatten(), "")

@@ -129,15 +129,17 @@ def read(source: Source, wanted: Sequence[str]) -> Cells:
         raise ValueError(
             f"{source.name} cannot be read as a table; is a quote left open? ({error})"
         ) from error
-    cells = Cells(
-        table.rename_columns(names),
-        lambda row: line(next(islice(data_rows(), row, None))),
-        separator,
-        has_header,
-    )
-    if len(table) and "\n" in table.columns[-1][-1].as_py() and text.count('"') % 2:
-        raise ValueError(f"{cells.place(len(table) - 1)}: a quote is opened and never closed")
-    return cells
+
+    def place(index: int) -> str:
+        # Python's reader gives up at a very long cell, which Arrow's takes.
+        row = next(islice(data_rows(), index, None), None)
+        return line(row) if row else f"{source.name}, row {index + 1}"
+
+    # Arrow lets an open quote run to the end, where it takes in the line end that `_parse` adds.
+    last = table.columns[-1][-1].as_py() if len(table) else ""
+    if last.endswith("\n") and body.endswith('"' + last[:-1].replace('"', '""')):
+        raise ValueError(f"{place(len(table) - 1)}: a quote is opened and never closed")
+    return Cells(table.rename_columns(names), place, separator, has_header)
 
 
 def _parse(body: str, separator: str, width: int) -> Any:

@@ -121,6 +121,16 @@ def test_lines_of_numbers_are_read_as_asked(file):
     assert lists(hf.read_numbers(file("1,5\n2,25\n"), decimal=",")) == [[1.5, 2.25]]
 
 
+def test_decimal_commas_in_a_list_parted_by_commas(file):
+    assert lists(hf.read_numbers(file("1,5, 2,25, 3,\n"), decimal=",")) == [[1.5, 2.25, 3]]
+
+
+def test_a_spreadsheets_gap_or_error_is_no_comment(file):
+    np.testing.assert_equal(lists(hf.read_data(file("#counts\n1\n#N/A\n3\n"))), [[1, np.nan, 3]])
+    with pytest.raises(ValueError, match="line 2: '#DIV/0!' is not a number"):
+        hf.read_data(file("1\n#DIV/0!\n3\n"))
+
+
 def test_long_runs_of_digits_are_symbols(file):
     assert hf.read_data(file("31511624644664424531\n13216311641521336251\n")).reading.format == "text"
     assert lists(hf.read_data(file("110\n10\n"), hf.Reading(lines=True))) == [list("110"), list("10")]

@@ -118,6 +118,17 @@ def test_a_doubtful_table_is_refused_with_its_line_and_cause(read, content, mess
         read(content)
 
 
+def test_an_inch_mark_neither_hides_an_open_quote_nor_passes_for_one(read):
+    with pytest.raises(ValueError, match="line 3: a quote is opened"):
+        read('x,note\n1,a 5" nail\n2,"b\n3,c\n', "x")
+    assert_sequences(read('x,note\n1,a 5" nail\n2,"b\nc"\n', "x"), [[1, 2]])
+
+
+def test_a_bad_cell_is_placed_after_a_very_long_one(read):
+    with pytest.raises(ValueError, match="row 4, column 'x': 'oops'"):
+        read(f"x,note\n1,a\n2,{'a' * 200_000}\n3,c\noops,d\n", "x")
+
+
 def test_settings_settle_each_doubt(read):
     assert_sequences(read("value;x\n1.234;a\n12;b\n", "value", decimal=","), [[1234, 12]])
     assert_sequences(read("value;x\n1.234;a\n12;b\n", "value", decimal="."), [[1.234, 12]])
