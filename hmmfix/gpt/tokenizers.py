@@ -1,5 +1,6 @@
 """Text to token numbers and back: by character, by written number, or by byte-pair encoding."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -52,7 +53,9 @@ class BytePairs:
     def _tokenizer(self) -> Any:
         library = import_extra("tokenizers")
         try:
-            parsed = library.Tokenizer.from_str(self.definition)
+            # A tokenizer saved after fine-tuning may cut or pad every text to its training length.
+            settings = json.loads(self.definition) | {"truncation": None, "padding": None}
+            parsed = library.Tokenizer.from_str(json.dumps(settings))
         except Exception as error:  # The library raises nothing narrower.
             raise ValueError(f"the model's tokenizer.json is damaged ({error})") from error
         return parsed.compile() if hasattr(parsed, "compile") else parsed  # A step that version 1.0 added.

@@ -6,6 +6,7 @@ import safetensors.numpy
 
 from hmmfix import gpt
 from hmmfix.gpt.pretrained import is_hub_name
+from hmmfix.gpt.tokenizers import BytePairs
 
 # From AutoModelForCausalLM and AutoTokenizer of transformers 5.27.1 on PyTorch 2.13.0, in float32.
 TEXT = "A transformer is an algorithm to predict the next"
@@ -45,6 +46,16 @@ def test_a_folder_that_is_not_gpt2_is_refused(tmp_path, change, message):
     safetensors.numpy.save_file({"wte.weight": np.zeros((3, 4), "f4")}, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=message):
         gpt.load(tmp_path)
+
+
+def test_a_tokenizers_saved_length_limit_does_not_cut_the_text():
+    pytest.importorskip("tokenizers")
+    definition = {
+        "version": "1.0",
+        "model": {"type": "BPE", "vocab": {"a": 0, "b": 1}, "merges": []},
+        "truncation": {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0},
+    }
+    assert BytePairs(json.dumps(definition)).encode("abba") == [0, 1, 1, 0]
 
 
 def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path, monkeypatch):
