@@ -34,7 +34,7 @@ def features(sequences, steps):
     varying = hf.HMM(chain[0], np.broadcast_to(chain[1], (steps, d, d)), probs)
     sparse = hf.HMM(np.eye(d)[0], np.triu(chain[1]) / np.triu(chain[1]).sum(1, keepdims=True), probs)
     from_sparse = np.array(hf.sample(0, sparse, steps, sequences).observations)
-    predicted, means = hf.filter(model, obs).predicted, rng.normal(0, 2, (d, 3))
+    guess, means = np.full((*obs.shape, d), 1 / d, np.float32), rng.normal(0, 2, (d, 3))
     logs, given = np.log(probs.T[obs], dtype=np.float32), hf.HMM(*chain, hf.LogLikelihoods(d))
     families = {
         "Poisson": hf.Poisson(np.arange(1.0, d + 1) ** 2),
@@ -68,7 +68,7 @@ def features(sequences, steps):
         "stream": lambda: hf.stream(model).update(one),
         "explain": lambda: hf.explain(model, obs, 0),
         "predict_linear": lambda: hf.dual.predict_linear(model, obs),
-        "apply_map": lambda: hf.dual.apply_map(model, obs, predicted),
+        "apply_map": lambda: hf.dual.apply_map(model, obs, guess),
         "em_step": lambda: hf.em_step(model, obs),
         "optax step under jit": lambda: training_step(params, state, obs),
         "save and load": lambda: (hf.save(path, spelled), hf.load(path)),
@@ -94,13 +94,13 @@ def main(wanted):
     small, large = (features(*size) for size in SIZES.values())
     print(f"{machine()}\n\n| feature | small: first, s | again, ms | large: first, s | again, ms | filters |")
     print("|---|" + "--:|" * 5)
-    large["filter"]()
-    unit = best_time(large["filter"])
+    seconds = {}
     for name in small:
-        if not wanted or any(word in name for word in wanted):
+        if name == "filter" or not wanted or any(word in name for word in wanted):
             times = [(once(call), best_time(call)) for call in (small[name], large[name])]
+            seconds[name] = times[1][1]
             cells = " | ".join(f"{first:.2f} | {again * 1e3:.3g}" for first, again in times)
-            print(f"| {name} | {cells} | {times[1][1] / unit:.1f} |", flush=True)
+            print(f"| {name} | {cells} | {seconds[name] / seconds['filter']:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,8 @@ def decode(
     as_bed = suffix_of(output or "") == ".bed"
     writers.require_table_name(None if as_bed else output)
     check_outputs([model, data], output, plot)
-    hmm, dataset, (values, num_observations) = read_with_model(model, data, reading, unknown_as_missing)
+    hmm, dataset, matched = read_with_model(model, data, reading, unknown_as_missing)
+    values, num_observations = matched.values, matched.num_observations
     plotted = pick_sequence(dataset, sequence)
     positions = _positions(span, int(dataset.lengths[plotted]))
 
@@ -109,5 +110,6 @@ def _plot(
         names=[column.name for column in data.columns],
         title=title,
         start=positions.start,
+        keys=data.keys(steps),
     )
     plots.save_figure(figure, file)

@@ -58,6 +58,8 @@ def _refuse_minus_one(data: Dataset, values: Any) -> None:
 
 def _family_arguments(data: Dataset, families: list[str]) -> dict[str, Any]:
     """Say what `hf.fit` cannot see in the codes: which columns hold labels."""
+    from hmmfix.learn.naming import family_for
+
     if len(families) not in (1, len(data.columns)):
         raise ValueError(
             f"--emission names {len(families)} families for {counted(len(data.columns), 'column')}"
@@ -70,7 +72,12 @@ def _family_arguments(data: Dataset, families: list[str]) -> dict[str, Any]:
             raise ValueError(f"{data.source} has nothing to fit: every {column.name!r} is missing")
         if column.alphabet is None and family in _WHOLE and data.reading.format != "npy":
             _refuse_minus_one(data, column.values)
-        by_column[column.name] = family if column.alphabet is None else "categorical"
+        if column.alphabet is not None:
+            family = "categorical"
+        elif family == "auto" and (data.reading.format == "table" or len(data.columns) == 1):
+            name = column.name if len(data.columns) > 1 else None
+            family = family_for(column.values, name, "the family with --emission")
+        by_column[column.name] = family
     first = next(iter(by_column.values()))
     if len(by_column) == 1 or (len(families) == 1 and "categorical" not in by_column.values()):
         return {"emission": first, "alphabet": data.alphabet}
@@ -78,11 +85,13 @@ def _family_arguments(data: Dataset, families: list[str]) -> dict[str, Any]:
 
 
 def _with_labels(model: HMM, data: Dataset) -> HMM:
-    """Give the parts of a product their columns' names and alphabets."""
+    """Give the model its columns' names and alphabets, as a fit to a data frame does."""
     from hmmfix.emissions import Product
 
     if not isinstance(model.emission, Product):
-        return model
+        names = tuple(column.name for column in data.columns)
+        is_named = model.emission.event_shape and data.reading.format == "table"
+        return model.evolve(emission=model.emission.evolve(names=names)) if is_named else model
     parts = {
         column.name: part if column.alphabet is None else part.evolve(alphabet=column.alphabet)
         for column, part in zip(data.columns, model.emission.parts, strict=True)
@@ -99,15 +108,10 @@ def _solve(
         options = {name: value for name, value in options.items() if value is not None} | {
             "progress": progress
         }
-        try:
-            if len(candidates) == 1:
-                return hf.fit(data.codes, candidates[0], **options), None
-            choice = hf.choose_states(data.codes, candidates, criterion=criterion, **options)
-            return choice.best, choice
-        except ValueError as error:
-            raise ValueError(
-                str(error).replace("the emission family", "the family with --emission")
-            ) from error
+        if len(candidates) == 1:
+            return hf.fit(data.codes, candidates[0], **options), None
+        choice = hf.choose_states(data.codes, candidates, criterion=criterion, **options)
+        return choice.best, choice
 
 
 def _print_report(fitted: Fit, choice: Choice | None, model: HMM, data: Dataset) -> None:

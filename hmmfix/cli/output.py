@@ -46,6 +46,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def mean_and_spread(mean: float, deviation: float) -> str:
+    # A mean far from zero needs more digits to show its spread.
+    digits = 3 + len(f"{abs(mean) / deviation:.0f}") if deviation else 4
+    return f"{mean:.{min(digits, 15)}g} ± {deviation:.3g}"
+
+
 def _occasional_lines() -> Callable[[str, int, int], None]:
     """A log has no use for a bar, but should show that a long run is alive."""
     last = time.monotonic()

@@ -11,7 +11,7 @@ from hmmfix.io.safe_text import visible
 
 from .files import pick_sequence, read_with_model
 from .options import Json, Model, UnknownAsMissing, with_reading_flags
-from .output import print_json, print_rows
+from .output import mean_and_spread, print_json, print_rows
 
 if TYPE_CHECKING:
     from hmmfix.io.summary import Profile
@@ -31,7 +31,7 @@ def _next_value(profile: Profile, belief: Any, top: int | None) -> dict[str, Any
 
 def _print_value(name: str, found: dict[str, Any]) -> None:
     if "mean" in found:
-        print(f"next {visible(name)}: mean {found['mean']:.10g}, standard deviation {found['deviation']:.4g}")
+        print(f"next {visible(name)}: {mean_and_spread(**found)} (mean ± sd)")
         return
     pairs = zip(found["symbols"], found["probabilities"], strict=True)
     print_rows([(f"next {visible(name)}", "probability"), *((visible(s), f"{p:.4f}") for s, p in pairs)])

@@ -46,18 +46,17 @@ def score(
         raise ValueError("--per-step writes a table: name its file with -o")
     writers.require_table_name(output)
     check_outputs([model, data], output)
-    hmm, dataset, (values, num_observations) = read_with_model(model, data, reading, unknown_as_missing)
+    hmm, dataset, matched = read_with_model(model, data, reading, unknown_as_missing)
+    values, num_observations = matched.values, matched.num_observations
+    if output is not None:
+        from hmmfix.io import results  # It loads pyarrow, which a bare score does without.
     if per_step:
-        from hmmfix.io import results
-
         terms, scores = running.by_step(verbs.ScoreSteps(), hmm, dataset, values)
         writers.write_table(output, results.by_step(dataset, {"log_likelihood": terms}))
     else:
         scores = running.log_likelihoods(hmm, dataset, values)
         if output is not None:
-            writers.write_table(
-                output, [{"sequence": dataset.names, "steps": dataset.lengths, "log_likelihood": scores}]
-            )
+            writers.write_table(output, results.by_sequence(dataset, matched.is_observed, scores))
     impossible = scores == -math.inf
     if impossible.any():
         note(impossible_step(hmm, dataset, values, int(impossible.argmax())))

@@ -13,7 +13,7 @@ from hmmfix.io.safe_text import visible
 
 from .files import check_outputs
 from .options import Json, Model, Plot
-from .output import counted, print_json, print_rows
+from .output import counted, mean_and_spread, print_json, print_rows
 
 if TYPE_CHECKING:
     from hmmfix.io.summary import Profile
@@ -24,10 +24,7 @@ _MOST_IN_A_MATRIX = 12
 
 def _emits(profile: Profile, state: int, top: int) -> str:
     if profile.labels is None:
-        mean, deviation = profile.means[state], profile.deviations[state]
-        # A mean far from zero needs more digits to show its spread.
-        digits = 3 + len(f"{abs(mean) / deviation:.0f}") if deviation else 4
-        return f"{mean:.{min(digits, 15)}g} ± {deviation:.3g}"
+        return mean_and_spread(profile.means[state], profile.deviations[state])
     row = profile.probabilities[state]
     likeliest = [symbol for symbol in (-row).argsort(kind="stable")[:top] if row[symbol] >= 0.005]
     return "  ".join(f"{visible(profile.labels[symbol])} {row[symbol]:.2f}" for symbol in likeliest)
@@ -50,7 +47,7 @@ def print_states(
 
     columns = {"state": [str(state) for state in range(model.num_states)]}
     if long_run := _long_run(model):
-        columns["share"] = [f"{share:.3f}" for share in long_run["stationary"]]
+        columns["long-run share"] = [f"{share:.3f}" for share in long_run["stationary"]]
         columns["dwell"] = [
             f"{steps:,.1f}" if steps < 1e12 else f"{steps:.3g}" for steps in long_run["dwell_times"]
         ]

@@ -111,7 +111,7 @@ class Explanation(_Explainer):
         return 1
 
     def stored_width(self, model: HMM) -> int:
-        return 2 * model.num_states
+        return 8 * model.num_states
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,9 @@ class _OverGuess(Verb):
     def output_width(self, model: HMM) -> int:
         return model.num_states
 
+    def stored_width(self, model: HMM) -> int:
+        return 4 * model.num_states
+
 
 @dataclass(frozen=True)
 class _SolveBackward(_OverGuess):

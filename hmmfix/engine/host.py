@@ -11,6 +11,7 @@ from hmmfix import memory
 from hmmfix.engine import plan
 from hmmfix.engine.programs import STEP, TOTAL, flatten, program_for
 from hmmfix.engine.tile import Job, Result, Rows
+from hmmfix.kernels.algebra import MANY_PATHS
 from hmmfix.model import HMM
 
 _POOL = ThreadPoolExecutor(plan.THREADS, "hmmfix")
@@ -30,6 +31,8 @@ class Host:
         if can_flow and (shape := plan.flowing_tile(work, count, steps, int(rows.lengths.sum()))):
             return _flow(job, model, rows, *shape)
         paths, padded = plan.host_tile(work, count, steps)
+        if not job.verb.exact and paths >= MANY_PATHS and model.num_states < job.algebra.many_states:
+            padded = plan.stagger(padded)  # Such a verb is given beliefs, which it transposes.
         parameters, model_layout = model.memo("flat", lambda: flatten(model))
         inputs, layout = flatten(rows)
         program = program_for(job, model_layout, layout, paths, padded)

@@ -15,8 +15,8 @@ from hmmfix.model import HMM
 from hmmfix.sizes import padded_length, round_up
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-# A tile's arrays stay in cache, and under the size at which the allocator asks the system for fresh pages.
-_TILE_BYTES = 4 << 20
+# A tile's arrays stay in cache, or at least under the size at which the allocator asks for fresh pages.
+_TILE_BYTES, _REUSED_BYTES = 4 << 20, 24 << 20
 _FLOWING_TILE_BYTES = 3 << 20
 _LARGEST_TILE_BYTES = 256 << 20
 _WORTH_A_THREAD = 1 << 19
@@ -52,10 +52,8 @@ def tile_paths(work: Work, paths: int, steps: int, threads: int) -> int:
     """Return how many paths go in each tile, so that tiles are efficient and share out evenly."""
     states, each = work.states, steps * work.stored_bytes
     if on_cpu():
-        fewest = min(
-            max(efficient_paths(states) // 8, MANY_PATHS),
-            _LARGEST_TILE_BYTES // each,
-        )
+        fewest = max(min(efficient_paths(states) // 8, _REUSED_BYTES // each), MANY_PATHS)
+        fewest = min(fewest, _LARGEST_TILE_BYTES // each)
         most = min(efficient_paths(states), max(_TILE_BYTES // each, fewest, 1))
     else:
         most = max((2 << 30) // each, 1)
@@ -67,9 +65,9 @@ def tile_paths(work: Work, paths: int, steps: int, threads: int) -> int:
     return MANY_PATHS if tiles > 1 and 0.75 * MANY_PATHS < even < MANY_PATHS else even
 
 
-def _stagger(paths: int) -> int:
+def stagger(size: int) -> int:
     """Avoid a power of two, whose strides fall on the same few cache lines when a tile is transposed."""
-    return paths + 16 if paths % 128 == 0 else paths
+    return size + 16 if size % 128 == 0 else size
 
 
 @functools.lru_cache(maxsize=4096)
@@ -78,7 +76,7 @@ def _host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
     paths = tile_paths(work, paths, steps, THREADS)
     is_large = paths * steps * work.states >= 1 << 18
     paths = round_up(paths, 4 if is_large else 1)
-    return _stagger(paths) if work.states < Algebra.many_states else paths, steps
+    return stagger(paths) if work.states < Algebra.many_states else paths, steps
 
 
 def host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
@@ -97,7 +95,7 @@ def flowing_tile(work: Work, paths: int, steps: int, used: int) -> tuple[int, in
     shares = THREADS * (2 if used < 0.75 * paths * steps and paths >= 256 * THREADS else 1)
     each = round_up(tile_paths(work._replace(stored_bytes=1), paths, 1024, shares), 4)
     run = max(round_up(_FLOWING_TILE_BYTES // (each * work.stored_bytes) + 1) // 2, 32)
-    return (_stagger(each) if work.states < Algebra.many_states else each, run) if run < steps else None
+    return (stagger(each) if work.states < Algebra.many_states else each, run) if run < steps else None
 
 
 class Blocks(NamedTuple):

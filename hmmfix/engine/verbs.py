@@ -12,7 +12,7 @@ from hmmfix import parameters
 from hmmfix.engine.tile import Result, Tile, Verb
 from hmmfix.kernels import backward
 from hmmfix.kernels.algebra import Scaled, einsum
-from hmmfix.kernels.paths import trace_back
+from hmmfix.kernels.paths import top, trace_back
 from hmmfix.kernels.sweep import Step, Swept, step_numbers
 from hmmfix.model import HMM
 
@@ -98,10 +98,13 @@ class PredictTop(Verb):
 
     def run(self, tile: Tile) -> Result:
         probs = tile.model.require_symbols("predict_top").probs.astype(tile.dtype)
+        plain = Scaled(tile.dtype, tile.algebra.paths_last)
+        emit = plain.mixer(probs)
 
         def likeliest(step: Step) -> Any:
-            predicted = tile.probabilities(step.predicted).astype(tile.dtype)
-            return lax.top_k(einsum("ni,iv->nv", predicted, probs), self.count)
+            return top(
+                plain, emit(tile.algebra.to_probability(step.predicted).astype(tile.dtype)), self.count
+            )
 
         swept = tile.sweep(keep=likeliest)
         probabilities, symbols = swept.kept

@@ -15,6 +15,8 @@ from hmmfix.io.table import for_each_column
 
 # A spreadsheet's #N/A or #DIV/0! is a step, and no comment.
 _COMMENT = re.compile(r"(?m)^#(?!N/A|[A-Z/0]+[!?]).*")
+# Marks at the end of a line are a spreadsheet's padding, so a value must follow.
+_EMPTY_ENTRY = re.compile(r"([,;])[ \t]*(?=\1[,; \t]{0,999}[^,;\s])")
 
 
 def _column_names(width: int) -> list[str]:
@@ -24,7 +26,8 @@ def _column_names(width: int) -> list[str]:
 def read_list(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
     text = source.text()
     text = _COMMENT.sub("", text) if "#" in text else text
-    tokens, counts = cells.split(text, _separator(source, text, reading))
+    separator = _separator(source, text, reading)
+    tokens, counts = cells.split(_EMPTY_ENTRY.sub(r"\1 NaN", text), separator)
     line_of_token = np.repeat(np.arange(1, len(counts) + 1), counts)
     lines = np.flatnonzero(counts)
     counts, width = counts[lines], 1

@@ -108,7 +108,7 @@ class Dataset:
 
     @property
     def num_observations(self) -> int:
-        return count_observed(self.columns)
+        return int(np.count_nonzero(observed(self.columns)))
 
     @property
     def alphabet(self) -> Alphabet | None:
@@ -125,11 +125,11 @@ class Dataset:
         """`sequences` with labels as their places in this file's alphabet, for `fit(alphabet=...)`."""
         return self.split(stack([column.values for column in self.columns]))
 
-    def encode(self, model: Any) -> list[np.ndarray]:
+    def encode(self, model: Any, unknown_as_missing: bool = False) -> list[np.ndarray]:
         """Return each sequence as the model's own symbols or numbers."""
         from hmmfix.io.matching import match
 
-        return self.split(match(self, model).values)
+        return self.split(match(self, model, unknown_as_missing).values)
 
     def split(self, values: np.ndarray) -> list[np.ndarray]:
         """Cut an array with an entry for each step into one for each sequence."""
@@ -138,6 +138,12 @@ class Dataset:
     def with_commonest(self, count: int) -> "Dataset":
         """Limit each column of labels to its `count` commonest."""
         return replace(self, columns=tuple(column.commonest(count) for column in self.columns))
+
+    def keys(self, steps: slice) -> list[Any] | None:
+        """Return what the rows were ordered by at these steps, as the file has it."""
+        if self.rows is None or not self.reading.order_by:
+            return None
+        return self.rows.table[self.reading.order_by].take(self.rows.by_step[steps]).to_pylist()
 
     def place(self, step: int) -> str:
         """Say where in the file a step is."""
@@ -156,10 +162,10 @@ class Dataset:
         return f"{self.source}, {position}"
 
 
-def count_observed(columns: Sequence[Column]) -> int:
-    """Return how many steps are not missing in every column."""
+def observed(columns: Sequence[Column]) -> np.ndarray:
+    """Mark the steps that are not missing in every column."""
     is_missing = reduce(np.logical_and, (column.missing() for column in columns))
-    return len(is_missing) - int(np.count_nonzero(is_missing))
+    return np.logical_not(is_missing, out=is_missing)
 
 
 def stack(columns: Sequence[np.ndarray]) -> np.ndarray:

@@ -8,19 +8,25 @@ import numpy as np
 
 from hmmfix.alphabet import MISSING, Alphabet, UnknownSymbolError
 from hmmfix.emissions import Bernoulli, Categorical, Emission, Poisson, Product
-from hmmfix.io.dataset import Column, Dataset, count_observed, recode, stack
+from hmmfix.io.dataset import Column, Dataset, observed, recode, stack
 from hmmfix.io.readers import read_data
 from hmmfix.io.reading import Kind, Reading
 from hmmfix.io.source import Source
 from hmmfix.model import HMM
 from hmmfix.storage import PathLike
 
+_WAYS_ON = "--unknown-as-missing to ignore such symbols, or fit with --vocabulary to score them as surprises"
+
 
 class Matched(NamedTuple):
-    """A dataset's steps as a model takes them, and how many are not wholly missing."""
+    """A dataset's steps as a model takes them, and which are not wholly missing."""
 
     values: np.ndarray
-    num_observations: int
+    is_observed: np.ndarray
+
+    @property
+    def num_observations(self) -> int:
+        return int(np.count_nonzero(self.is_observed))
 
 
 def column_families(emission: Emission) -> Iterator[Emission]:
@@ -48,7 +54,7 @@ def read_for(model: HMM, path: PathLike | Source, reading: Reading, remembered: 
     return read_data(path, reading, remembered=remembered.over(implied_reading(model)), kinds=kinds)
 
 
-def match(data: Dataset, model: HMM, unknown_is_missing: bool = False) -> Matched:
+def match(data: Dataset, model: HMM, unknown_as_missing: bool = False) -> Matched:
     """Put labels into the model's codes and check numbers, naming the place in the file of a bad one."""
     families = list(column_families(model.emission))
     if len(families) != len(data.columns):
@@ -62,15 +68,15 @@ def match(data: Dataset, model: HMM, unknown_is_missing: bool = False) -> Matche
             held, taken = ("labels", "numbers") if alphabet is None else ("numbers", "labels")
             raise ValueError(f"{data.source} was read as {held}, but the model takes {taken}")
         if alphabet is not None:
-            column = _in_alphabet(data, column, alphabet, unknown_is_missing)
+            column = _in_alphabet(data, column, alphabet, unknown_as_missing)
         elif isinstance(family, Categorical | Poisson | Bernoulli):
             column = _whole_numbers(data, column, family)
         columns.append(column)
     values = stack([column.values for column in columns]).reshape(data.num_steps, *model.emission.event_shape)
-    return Matched(values, count_observed(columns))
+    return Matched(values, observed(columns))
 
 
-def _in_alphabet(data: Dataset, column: Column, alphabet: Alphabet, unknown_is_missing: bool) -> Column:
+def _in_alphabet(data: Dataset, column: Column, alphabet: Alphabet, unknown_as_missing: bool) -> Column:
     assert column.alphabet is not None
     if column.alphabet.labels == alphabet.labels:
         return column
@@ -78,11 +84,11 @@ def _in_alphabet(data: Dataset, column: Column, alphabet: Alphabet, unknown_is_m
     is_unknown = np.array([label not in alphabet and alphabet.unknown is None for label in labels], bool)
     if (
         is_unknown.any()
-        and not unknown_is_missing
+        and not unknown_as_missing
         and (steps := recode(column.values, is_unknown) == 1).any()
     ):
         label = labels[column.values[step := int(steps.argmax())]]
-        hint = "--lines to read each line as a sequence" if label == "\n" else "--unknown-as-missing to go on"
+        hint = "--lines to read each line as a sequence" if label == "\n" else _WAYS_ON
         raise UnknownSymbolError(
             f"{data.place(step)}: {label[:40]!r} is none of the model's {len(alphabet)} symbols; pass {hint}"
         )

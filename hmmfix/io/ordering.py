@@ -21,6 +21,7 @@ _DAYS = (
     *("%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y", "%b %Y", "%Y-%m", "%m/%Y", ""),
 )
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_LIKE_A_DATE = re.compile(r"\s*(\d+([-/.])\w+\2\d|\d{4}-\d\d\s*$|(\d+ )?[A-Za-z]{3,} \d)")
 
 
 def order(cells: Any, groups: np.ndarray, reading: Reading, place: parse.Place) -> np.ndarray:
@@ -42,6 +43,20 @@ def order(cells: Any, groups: np.ndarray, reading: Reading, place: parse.Place) 
             f"differently; pass --date-format '{first}' or --date-format '{rival}'"
         )
     return orders[first].to_numpy().astype(np.intp)
+
+
+def runs_backwards(cells: Any) -> bool:
+    """Tell whether these cells are dates with the newest first, however they may be read."""
+    if parse.is_number_type(cells) or not (
+        pa.types.is_temporal(cells.type) or _LIKE_A_DATE.match(str(cells[0]))
+    ):
+        return False
+    try:
+        # Sorted from the far end, so that ties do not count against it.
+        rows = order(cells[::-1], np.zeros(len(cells), np.int8), Reading(), str)
+    except ValueError:
+        return False
+    return bool((np.diff(rows) == 1).all()) and cells[0] != cells[-1]
 
 
 def _require_all(keys: Any, place: parse.Place, problem: str) -> None:
@@ -75,7 +90,13 @@ def _sort_keys(cells: Any, reading: Reading, place: parse.Place) -> dict[str, An
         dates = {spelling: _with_other_times(cells, spelling, found) for spelling, found in dates.items()}
     best = min(dates, key=lambda spelling: dates[spelling].null_count)
     _require_all(dates[best], place, f"the date does not fit '{best}'; mend it, or name the --date-format")
-    return {spelling: found for spelling, found in dates.items() if not found.null_count}
+    fitting = {spelling: found for spelling, found in dates.items() if not found.null_count}
+    # Years 69 to 99 are read as 19.., and the rest as 20.., so a span like that may have wrapped round.
+    if "%y" in best and all(np.ptp(pc.year(found).to_numpy()) > 50 for found in fitting.values()):
+        raise ValueError(f"{place(0)}: two-digit years this far apart leave the century in doubt; use four")
+    if "%Y" in best and all(pc.min(pc.year(found)).as_py() < 100 for found in fitting.values()):
+        raise ValueError(f"{place(0)}: some years have two digits and some four; write them all with four")
+    return fitting
 
 
 def _dates(cells: Any, spelling: str) -> Any:

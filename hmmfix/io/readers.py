@@ -57,8 +57,6 @@ def read_data(
     from hmmfix.io import arrays, table
 
     readers = {"table": table.read, "numbers": arrays.read_list, "npy": arrays.read_npy}
-    if found not in readers:
-        raise ValueError(f"there is no format {found!r}")
     return readers[found](source, reading, kinds)
 
 

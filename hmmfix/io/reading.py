@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 Format = Literal["text", "fasta", "table", "numbers", "npy"]
 Molecule = Literal["nucleotide", "protein"]
@@ -27,6 +27,11 @@ class Reading:
     decimal: Decimal | None = None
     date_format: str | None = None
     missing: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for name, kind in {"format": Format, "molecule": Molecule, "decimal": Decimal}.items():
+            if (value := getattr(self, name)) not in (None, *get_args(kind)):
+                raise ValueError(f"{name} is {value!r}, but it must be one of {get_args(kind)}")
 
     def given(self) -> dict[str, Any]:
         """Return the settings that are set."""

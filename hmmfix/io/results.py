@@ -46,6 +46,13 @@ def by_step(data: Dataset, results: Mapping[str, np.ndarray]) -> Iterator[dict[s
         yield keys | {_free(name, keys): values[steps] for name, values in results.items()}
 
 
+def by_sequence(data: Dataset, is_observed: np.ndarray, scores: np.ndarray) -> Iterator[dict[str, Any]]:
+    """Yield each sequence's log-likelihood, and its loss an observation, which compares across lengths."""
+    seen = data.lengths - np.diff(np.searchsorted(np.flatnonzero(~is_observed), data.bounds))
+    sizes = {"sequence": data.names, "steps": data.lengths, "observations": seen}
+    yield sizes | {"log_likelihood": scores, "loss": pa.array(-scores / np.maximum(seen, 1), mask=seen == 0)}
+
+
 def by_segment(data: Dataset, path: np.ndarray, as_bed: bool = False) -> Iterator[dict[str, Any]]:
     """Yield the runs of one state; for ordered rows, also the first and last key of each."""
     runs = segments(path, data.bounds)

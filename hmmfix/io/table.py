@@ -19,6 +19,7 @@ from hmmfix.io.reading import Kind, Reading
 from hmmfix.io.source import Source
 
 _TOTALS = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
+_SAMPLED_ROWS = 200
 
 
 def read(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
@@ -45,6 +46,8 @@ def read(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
         rows = ordering.order(keys, groups, reading, place)
     else:
         rows = np.argsort(groups, kind="stable")
+        if reading.order_by is None:
+            _refuse_newest_first(source, cells, np.flatnonzero(groups == np.bincount(groups).argmax()))
     columns = []
     for name, kind in zip(observed, for_each_column(kinds, len(observed), source), strict=True):
         found, place = cells_of(name)
@@ -94,7 +97,7 @@ def _with_columns_found(source: Source, cells: Cells, reading: Reading) -> Readi
             raise ValueError(f"{source.name} has {problem} named {name!r}; its columns are {listed}")
         return matches[0]
 
-    group, order_by = (find(name) if name else None for name in (reading.group, reading.order_by))
+    group, order_by = (name and find(name) for name in (reading.group, reading.order_by))
     columns = reading.columns
     if columns is None:
         columns = tuple(name for name in names if name not in (group, order_by))
@@ -160,6 +163,21 @@ def _refuse_totals_and_headers(cells: Cells, observed: Sequence[str]) -> None:
         if (row := pc.index(repeats, True).as_py()) >= 0:
             raise ValueError(
                 f"{cells.place(row)}: the header comes again, as in files joined end to end; remove it"
+            )
+
+
+def _refuse_newest_first(source: Source, cells: Cells, rows: np.ndarray) -> None:
+    """Exports often list the latest row first. A sample of one sequence's rows is enough to tell."""
+    sample = cells.table.take(rows[:: -(-len(rows) // _SAMPLED_ROWS)])
+    for name, column in zip(sample.column_names, sample.columns, strict=True):
+        if (
+            len(column) > 2
+            and not pa.types.is_nested(column.type)
+            and ordering.runs_backwards(column.combine_chunks())
+        ):
+            raise ValueError(
+                f"the dates in {source.name} run backwards: pass --order-by '{name}' to go forward in time, "
+                "or --order-by '' to keep the file's order"
             )
 
 

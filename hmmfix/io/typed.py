@@ -13,7 +13,7 @@ from hmmfix.model import HMM
 _NAME = "--text"
 
 
-def read_typed(model: HMM, remembered: Reading, text: str, unknown_is_missing: bool = False) -> np.ndarray:
+def read_typed(model: HMM, remembered: Reading, text: str, unknown_as_missing: bool = False) -> np.ndarray:
     """Return the model's symbols or numbers for letters, labels or numbers typed as one string."""
     alphabet = model.alphabet
     if not text:
@@ -30,7 +30,7 @@ def read_typed(model: HMM, remembered: Reading, text: str, unknown_is_missing: b
         labels = _labels(unicodedata.normalize("NFC", text), model, remembered)
         column = Column.of_labels("symbol", np.arange(len(labels)), labels)
         data = Dataset(_NAME, (column,), np.array([len(labels)]), [_NAME], Reading())
-    return match(data, model, unknown_is_missing).values
+    return match(data, model, unknown_as_missing).values
 
 
 def _labels(text: str, model: HMM, remembered: Reading) -> list[str]:

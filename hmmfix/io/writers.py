@@ -45,6 +45,8 @@ def require_table_name(path: Path | None) -> None:
     """Refuse a name that promises another format than the table that would be written."""
     if path is not None and suffix_of(path) not in (*TABLES, ".txt", ""):
         raise ValueError(f"cannot write a table as {path}: end the name in {', '.join(TABLES)}")
+    if path is not None and path.name.lower().endswith(".parquet.gz"):
+        raise ValueError(f"cannot write {path}: Parquet is compressed already, so leave out .gz")
 
 
 def as_lists(parts: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:

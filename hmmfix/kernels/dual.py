@@ -17,7 +17,7 @@ from hmmfix.kernels.algebra import Algebra, Mixer, Scaled
 from hmmfix.kernels.sweep import step_numbers
 
 # With fewer numbers than this in a step, starting an operation costs more than running it.
-_NARROW = 512
+_NARROW = 128
 
 Guess = Callable[[Array], Array]
 

@@ -9,6 +9,9 @@ from jaxtyping import Array, Float, Int
 from hmmfix.kernels.algebra import Algebra, lookup
 from hmmfix.kernels.sweep import Chain, step_numbers
 
+# Picking this few in turn is faster than XLA's selection, which takes one path at a time.
+_FEW_PICKS = 4
+
 
 def cumulative(probabilities: Float[Array, "... k"]) -> Float[Array, "... k"]:
     """Return distribution functions that end at exactly 1 and never step at a zero, despite rounding."""
@@ -51,6 +54,17 @@ def _first_best(algebra: Algebra, scores: Array) -> Int[Array, " paths"]:
     states = lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim + algebra.state_axis)
     best = jnp.where(scores == algebra.spread(algebra.largest(scores)), states, jnp.iinfo(jnp.int32).max)
     return jnp.min(best, algebra.state_axis)
+
+
+def top(algebra: Algebra, scores: Array, count: int) -> tuple[Float[Array, "paths k"], Int[Array, "paths k"]]:
+    """Return each path's `count` largest scores, none of them negative, and where they are."""
+    if count > _FEW_PICKS:
+        return lax.top_k(algebra.arrange(scores), count)
+    places, found = lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim + algebra.state_axis), []
+    for _ in range(count):
+        found.append((algebra.largest(scores), place := _first_best(algebra, scores)))
+        scores = jnp.where(places == algebra.spread(place), -1, scores)
+    return jnp.stack([score for score, _ in found], 1), jnp.stack([place for _, place in found], 1)
 
 
 def _draw_one(algebra: Algebra, scores: Array, uniform: Array) -> Int[Array, " paths"]:

@@ -156,12 +156,17 @@ def plot_states(
     names: Sequence[str] | None = None,
     title: str | None = None,
     start: int = 0,
+    keys: Sequence[Any] | None = None,
 ) -> Figure:
     """Draw one sequence over its states as shading: a panel for each of six columns, and for `posteriors`.
 
     `obs` holds numbers or labels, or the codes of `alphabet`, which may be given for each column.
-    `start` is the position of the first step, for a stretch cut from a longer sequence.
+    `start` is the position of the first step, for a stretch cut from a longer sequence. `keys`, such as
+    dates, label the steps instead. A data frame brings its own names, and dates if it is indexed by them.
     """
+    names = names or [str(name) for name in getattr(obs, "columns", ())] or None
+    if keys is None and hasattr(getattr(obs, "index", None), "strftime"):
+        keys = obs.index.astype(str)
     path = np.asarray(path)
     values = np.asarray(list(obs) if isinstance(obs, str) else obs)
     if path.ndim != 1 or values.ndim not in (1, 2) or len(values) != len(path):
@@ -181,7 +186,12 @@ def plot_states(
         axis.imshow(shading[None], extent=extent, aspect="auto", alpha=_SHADE, zorder=0)
     if posteriors is not None:
         _draw_posteriors(grid[-1, 0], np.asarray(posteriors))
-    return _finish(figure, grid[:, 0], len(path), title, _state_legend(colours, _SHADE), start)
+    _finish(figure, grid[:, 0], len(path), title, _state_legend(colours, _SHADE), start)
+    if keys is not None:
+        ticks = np.unique(np.linspace(0, len(path) - 1, 5).round().astype(int))
+        grid[-1, 0].set_xticks(ticks + 0.5, [plain_label(str(keys[tick])) for tick in ticks.tolist()])
+        grid[-1, 0].set_xlabel("")
+    return figure
 
 
 def plot_posteriors(posteriors: Any, *, title: str | None = None) -> Figure:

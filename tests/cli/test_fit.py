@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import hmmfix as hf
@@ -68,11 +69,35 @@ def test_the_event_log_recipe(hmmfix, rng):
     fitted, *_ = follow(hmmfix, "An event log")
     assert "4 sequences, 400 observations" in fitted.err and "categorical x gaussian" in fitted.err
     assert_recovered(np.array(column("decoded.csv", "state"))[shuffled.argsort()])
+    hmmfix("score events.safetensors events.csv --per-step -o surprise.csv")
     total = np.array(column("surprise.csv", "log_likelihood"), float).sum()
     assert float(fitted.out.split()[1]) == pytest.approx(total, abs=1e-2)
     # The model's columns have names, so it finds them in a file that orders them otherwise.
     Path("new.csv").write_text("Seconds;Event;Time;User\n9,5;buy;01.03.2025;x\n")
     assert hmmfix("score events.safetensors new.csv --json")["num_observations"] == 1
+
+
+def test_the_anomaly_recipe(hmmfix, rng):
+    def write(name, sessions):
+        rows = (f"{number},{event}\n" for number, events in enumerate(sessions) for event in events)
+        Path(name).write_text("session,event\n" + "".join(rows))
+
+    write("normal.csv", [["open", "close"] * count for count in rng.integers(2, 9, 30)])
+    write("new.csv", [["open", "close"] * 50, ["open", "export", "open"], ["open", "", "", "close"]])
+    follow(hmmfix, "Anomalies")
+    assert column("sessions.csv", "observations") == ["100", "3", "2"]
+    assert np.array(column("sessions.csv", "loss"), float).argmax() == 1
+    surprise = np.array(column("surprise.csv", "log_likelihood"), float)
+    assert column("surprise.csv", "event")[(surprise < -5).argmax()] == "export"
+
+
+def test_columns_are_treated_as_those_of_a_data_frame(hmmfix, rng):
+    frame = pd.DataFrame({"level": rng.normal(5 * STATES), "spread": rng.normal(100, 1 + STATES)})
+    frame.assign(count=rng.poisson(40, 400)).to_csv("series.csv", index=False)
+    fitted = hmmfix("fit series.csv --states 2 --column level --column spread -o m.safetensors --json")
+    swapped = hf.log_likelihood(hf.load("m.safetensors"), frame[["spread", "level"]])
+    assert swapped == pytest.approx(fitted["log_likelihood"], rel=1e-6)
+    hmmfix("fit series.csv --states 2 --column level --column count", fails="column 'count' look like counts")
 
 
 @pytest.fixture

@@ -165,3 +165,9 @@ def test_real_files_have_their_published_sizes():
 def test_reading_a_text_loads_no_heavy_library(file):
     code = "import sys, hmmfix; hmmfix.read_data(sys.argv[1]); print({'jax', 'pyarrow'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code, file(TEXT)], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("text", ["4,,,6,,\n", "4, , , 6", "4;;;6"])
+def test_an_empty_entry_in_a_list_is_a_missing_step(tmp_path, text):
+    (tmp_path / "list.txt").write_text(text)
+    np.testing.assert_array_equal(hf.read_numbers(tmp_path / "list.txt").sequences[0], [4, np.nan, np.nan, 6])

@@ -178,3 +178,25 @@ def test_a_file_is_matched_to_the_models_own_alphabet(read):
     assert read("x\na\n\nb\n", "x").encode(model)[0].tolist() == [2, -1, 1]
     with pytest.raises(ValueError, match="line 3: 'c' is none of the model's 3 symbols"):
         read("x\na\nc\n", "x").encode(model)
+
+
+@pytest.mark.parametrize("spelling", ["2025-03-{}", "{}.03.2025", "Mar {} 2025", "2025-03-01T10:{}:00Z"])
+def test_a_table_with_the_newest_row_first_is_not_read_backwards(tmp_path, spelling):
+    def write(days):
+        rows = (f"{spelling.format(day)},{day}.5,v1.2.{40 - day}\n" for day in days)
+        (tmp_path / "t.csv").write_text("date,level,version\n" + "".join(rows))
+        return tmp_path / "t.csv"
+
+    assert hf.read_table(write([13, 14, 14, 20]), "level").sequences[0][0] == 13.5
+    backwards = write([20, 14, 14, 13])
+    with pytest.raises(ValueError, match="run backwards: pass --order-by 'date'"):
+        hf.read_table(backwards, "level")
+    assert hf.read_table(backwards, "level", order_by="date").sequences[0][0] == 13.5
+    assert hf.read_table(backwards, "level", order_by="").sequences[0][0] == 20.5
+
+
+@pytest.mark.parametrize("days", [("13/01/67", "13/01/70"), ("13/01/1999", "13/01/01")])
+def test_a_year_whose_century_is_in_doubt_is_refused(tmp_path, days):
+    (tmp_path / "t.csv").write_text("date,level\n" + "".join(f"{day},1.5\n" for day in days))
+    with pytest.raises(ValueError, match="four"):
+        hf.read_table(tmp_path / "t.csv", "level", order_by="date")
