@@ -26,31 +26,46 @@ del SERIES["alphabet"]
 BASES = bytes(b"ACGT"[byte % 4] for byte in range(256))
 
 
-def write_fasta(megabytes: float, bases_a_record: int | None = None) -> str:
+def write_fasta(megabytes: float, command: str, bases_a_record: int | None = None) -> str:
     """Write random bases, 60 to a line, as one record or many."""
     lines, every = int(megabytes * 1e6 / 61), (bases_a_record or sys.maxsize) // 60
     with open("data.fa", "wb") as file:
         for line in range(lines):
             file.write(b">record%d\n" % (line // every) * (line % every == 0))
             file.write(os.urandom(60).translate(BASES) + b"\n")
-    return "score genome.json data.fa"
+    return command
 
 
-def write_csv(rows: int) -> str:
+def write_csv(rows: int, command: str) -> str:
     with open("data.csv", "w") as file:
         file.write("user,time,value\n")
-        file.writelines(f"user{row % 1000},{row},{row * 0.618034 % 1:.4f}\n" for row in range(rows))
-    return "decode series.json data.csv --column value --group user --order-by time -o decoded.csv"
+        file.writelines(
+            f"user{row % 1000},{row},{row * 0.618034 % 0.4 + row // 30_000 % 2 / 2:.4f}\n"
+            for row in range(rows)
+        )
+    return f"{command} --column value --group user --order-by time"
 
 
+SCORE, SEGMENT = "score genome.json data.fa", "decode genome.json data.fa -o segments.bed"
+FIT = "fit data.csv --states 2 -o fitted.safetensors"
 CASES: dict[str, Callable[[], str]] = {
     "help": lambda: "--help",
-    "small": lambda: write_fasta(0.05),
+    "show": lambda: "show genome.json",
+    "predict": lambda: "predict genome.json --text GATTACA",
+    "explain": lambda: "explain genome.json --text GATTACA",
+    "sample": lambda: "sample genome.json",
+    "sample-5m": lambda: "sample genome.json --length 5000000 -o drawn.txt",
     "demo": lambda: "demo",
-    "fasta-20mb": lambda: write_fasta(20),
-    "fasta-200mb": lambda: write_fasta(200),
-    "reads-200mb": lambda: write_fasta(200, bases_a_record=300),
-    "csv-5m-rows": lambda: write_csv(5_000_000),
+    "score-small": lambda: write_fasta(0.05, SCORE),
+    "score-20mb": lambda: write_fasta(20, SCORE),
+    "score-200mb": lambda: write_fasta(200, SCORE),
+    "score-200mb-reads": lambda: write_fasta(200, SCORE, bases_a_record=300),
+    "decode-small-plot": lambda: write_fasta(0.05, f"{SEGMENT} --plot segments.png"),
+    "decode-20mb": lambda: write_fasta(20, SEGMENT),
+    "decode-20mb-posterior": lambda: write_fasta(20, f"{SEGMENT} --method posterior"),
+    "decode-5m-rows": lambda: write_csv(5_000_000, "decode series.json data.csv -o decoded.csv"),
+    "fit-small": lambda: write_csv(300, FIT).replace("--group user", ""),
+    "fit-1m-rows": lambda: write_csv(1_000_000, FIT),
 }
 
 
@@ -83,7 +98,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         Path("genome.json").write_text(json.dumps(GENOME))
         Path("series.json").write_text(json.dumps(SERIES))
-        for command in (write_fasta(0.001), write_csv(10)):
+        for command in (CASES["decode-small-plot"](), CASES["fit-small"]()):
             run(command, Path(folder, "warm-up"))
         for name in arguments.cases or CASES:
             command = CASES[name]()

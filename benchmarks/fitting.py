@@ -1,6 +1,6 @@
 """How soon each way of fitting reaches a held-out loss, and how often the defaults find the best optimum.
 
-    python benchmarks/fitting.py [DATA] [--states 64] [--target LOSS] [--cap 15] [--peer-cap 70]
+    python benchmarks/fitting.py [DATA] [--states 64] [--target LOSS] [--cap 12] [--peer-cap 150]
     python benchmarks/fitting.py DATA --check characters|seeds|small
 
 DATA is a folder of the files that docs/fitting.md lists. Without it, the race runs on Python's own
@@ -215,8 +215,8 @@ def main() -> None:
     parser.add_argument("--check", choices=["characters", "seeds", "small"])
     parser.add_argument("--states", type=int, default=64)
     parser.add_argument("--target", type=float, help="by default, the best loss that a peer reaches")
-    parser.add_argument("--cap", type=float, default=15, help="seconds for each of our methods")
-    parser.add_argument("--peer-cap", type=float, default=70, help="seconds for each peer")
+    parser.add_argument("--cap", type=float, default=12, help="seconds for each of our methods")
+    parser.add_argument("--peer-cap", type=float, default=150, help="seconds for each peer")
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--call", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -21,7 +21,6 @@ _SHORT = 1024
 _FORGETS = 4e-3
 # A best path can lose a rounding error at every step, however quickly the chain forgets.
 _SHORT_PATH = 2048
-_MOST_TO_TRANSFER = 24
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -94,7 +93,9 @@ def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> It
         yield Rung(plain, short_blocks, applies)
     # The guard vouches for a block only if the states that it may have dropped fall further behind in it.
     exact_blocks = long_blocks if wide.guarded or not long_blocks else short_blocks
-    can_transfer = long_blocks and not verb.is_random and d <= (_MOST_TO_TRANSFER if concrete else 4)
+    can_transfer = (
+        long_blocks and not verb.is_random and plan.transfers_pay(paths, d) and (concrete or d <= 4)
+    )
     # Transfer matrices cost d sweeps, so a few passes from a guess go first if that may be cheaper.
     if long_blocks and not can_transfer:
         yield Rung(wide, long_blocks)

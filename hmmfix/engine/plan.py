@@ -20,6 +20,7 @@ _TILE_BYTES, _REUSED_BYTES = 4 << 20, 24 << 20
 _FLOWING_TILE_BYTES = 3 << 20
 _LARGEST_TILE_BYTES = 256 << 20
 _WORTH_A_THREAD = 1 << 19
+_MOST_TO_TRANSFER = 24
 
 
 def on_cpu() -> bool:
@@ -115,3 +116,8 @@ def blocks(paths: int, steps: int, states: int, slow: bool) -> Blocks | None:
     if is_wide or steps < 8 * length:
         return None
     return Blocks(length, max(length // (4 if slow else 8), 64))
+
+
+def transfers_pay(paths: int, states: int) -> bool:
+    """Tell whether d wide sweeps of blocks beat one sweep that is only this many paths wide."""
+    return states <= _MOST_TO_TRANSFER and paths * states**2 <= efficient_paths(1) * 3 // 4
