@@ -88,7 +88,7 @@ def dynamax(verb, case, parallel=False):
     is_ragged = len({len(sequence) for sequence in case.sequences}) > 1
     model, emission = case.model, case.model.emission
     shape = (
-        (jnp.asarray(emission.means, jnp.float32), emission.covariances)
+        (jnp.asarray(emission.means, model.dtype), emission.covariances)
         if case.is_gaussian
         else emission.probs
     )

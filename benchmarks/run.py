@@ -16,6 +16,8 @@ import jax
 import measure
 import numpy as np
 
+from hmmfix import parameters
+
 CHECKED_STEPS = 20_000
 PEER_SECONDS = 0.1
 # Mean absolute difference over mean size.
@@ -25,19 +27,31 @@ PATH_TOLERANCE = 1e-5
 WORK = {"smooth": (2, 1), "filter": (1, 1), "gradient": (3, 0), "em_step": (3, 0), "counts": (3, 1)}
 
 
+def agrees(found, expected, tolerance):
+    return expected is None or np.abs(np.asarray(found) - expected).mean() <= tolerance * np.abs(expected).mean()
+
+
+def in_float64(verb, case):
+    """dynamax's answer with more digits, for when its float32 is what is off, as in a long gradient."""
+    with jax.enable_x64(True):
+        call, pick = contenders.dynamax(verb, case._replace(model=parameters.cast(case.model, np.float64)))
+        return np.asarray(pick(call()))
+
+
 def check_agreement(verb, case):
-    """Compare with each peer on the first steps of the data, and return each peer's time for them."""
+    """Compare with each peer on the first steps of the data. Return each one's time, and who disagrees."""
     call, pick = contenders.ours(verb, case)
-    found, seconds = pick(call()), {}
+    found, seconds, dissenters = pick(call()), {}, []
     for name, peer in contenders.PEERS.items():
         if contender := peer(verb, case):
             expected = contender[1](contender[0]())
             seconds[name] = measure.once(contender[0])
-            if expected is not None:
-                gap = np.abs(np.asarray(found) - expected).mean() / np.abs(expected).mean()
-                if not gap <= (PATH_TOLERANCE if verb == "viterbi" else TOLERANCE[name]):
-                    raise SystemExit(f"{verb} differs from {name}'s by {gap:.1e}")
-    return seconds
+            tolerance = PATH_TOLERANCE if verb == "viterbi" else TOLERANCE[name]
+            if not agrees(found, expected, tolerance) and (
+                name == "hmmlearn" or not agrees(found, in_float64(verb, case), tolerance)
+            ):
+                dissenters.append(name)
+    return seconds, dissenters
 
 
 def limit_seconds(verb, case):
@@ -52,7 +66,7 @@ def limit_seconds(verb, case):
 
 def run_cell(verb, case):
     checked = case.first(max(CHECKED_STEPS * 64 // max(case.model.num_states, 64), 2048))
-    probes = check_agreement(verb, checked)
+    probes, dissenters = check_agreement(verb, checked)
     ours, peers = measure.timing(contenders.ours(verb, case)[0]), {}
     for name, probe in probes.items():
         # hmmlearn and the parallel scan can take minutes, so they are timed on a part and scaled.
@@ -60,7 +74,7 @@ def run_cell(verb, case):
         if contender := contenders.PEERS[name](verb, part):
             found = measure.timing(contender[0])
             peers[name] = found._replace(seconds=found.seconds * case.steps / part.steps)
-    return ours, peers
+    return ours, peers, dissenters
 
 
 def main():
@@ -76,7 +90,7 @@ def main():
     logging.getLogger("hmmlearn").setLevel(logging.ERROR)
     jax.config.update("jax_default_matmul_precision", "highest")
 
-    machine, cells = measure.machine(), []
+    machine, cells, failures = measure.machine(), [], []
     print(machine)
     print("Each time is: repeated call in ms (+ compiling in s, peak memory growth in MB)")
     shapes = cases.SHAPES + (cases.GPU_SHAPES if jax.default_backend() != "cpu" else [])
@@ -91,7 +105,7 @@ def main():
         for verb in options.verbs:
             if (case.is_gaussian and "predict" in verb) or (verb == "stream" and shape.sequences > 1):
                 continue
-            ours, peers = run_cell(verb, case)
+            ours, peers, dissenters = run_cell(verb, case)
             fastest = min(peers, key=lambda name: peers[name].seconds)
             ratio, share = peers[fastest].seconds / ours.seconds, limit_seconds(verb, case) / ours.seconds
             times = "  ".join(
@@ -99,6 +113,10 @@ def main():
                 for name, t in {"hmmfix": ours, **peers}.items()
             )
             label = f"{shape.name} d={shape.states} {shape.sequences}x{shape.steps} {family} {verb}"
+            if dissenters:
+                failures.append(f"{label} differs from the result of {' and '.join(dissenters)}")
+                print(failures[-1], flush=True)
+                continue
             print(f"{label:56} {ratio:6.1f}x {share:4.0%} of limit  {times}", flush=True)
             cell = {"family": family, "verb": verb, "ratio": ratio, "share": share, "peer": fastest}
             cell["peer_seconds"] = {name: found.seconds for name, found in peers.items()}
@@ -107,6 +125,8 @@ def main():
                 options.json.write_text(json.dumps({"machine": machine, "cells": cells}))
         jax.clear_caches()
     print(f"geometric mean: {statistics.geometric_mean(cell['ratio'] for cell in cells):.1f}x")
+    if failures:
+        raise SystemExit("\n".join(failures))
 
 
 if __name__ == "__main__":
