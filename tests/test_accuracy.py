@@ -41,7 +41,8 @@ def check(found, initial, transition, logs):
 
 @pytest.mark.parametrize("verbs", [every_verb, traced_every_verb], ids=["host", "jit"])
 @pytest.mark.parametrize(
-    ("d", "steps", "seeds"), [(3, 250, 4), (9, 250, 2), pytest.param(3, 17_000, 1, marks=pytest.mark.slow)]
+    ("d", "steps", "seeds"),
+    [(3, 250, 4), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(9, 250, 2), (3, 17_000, 1)])],
 )
 def test_random_models_match_the_reference(verbs, d, steps, seeds):
     for kind in ref.KINDS:
@@ -135,7 +136,7 @@ def test_float64_models_stay_float64():
     assert not jax.config.jax_enable_x64
 
 
-@pytest.mark.parametrize("d", [3, 9])
+@pytest.mark.parametrize("d", [pytest.param(3, marks=pytest.mark.slow), 9])
 def test_a_batch_wide_enough_for_the_other_layout(d):
     for kind in ref.KINDS:
         rng = np.random.default_rng([1, d])

@@ -90,7 +90,10 @@ def test_inference_with_gaps_matches_scipy(name):
     np.testing.assert_allclose(hf.log_likelihood(restored, obs), expected.log_likelihood, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["diagonal", "full", "mixture", "bernoulli", "product", "user's own"])
+@pytest.mark.parametrize(
+    "name",
+    ["diagonal", "mixture", *(pytest.param(n, marks=pytest.mark.slow) for n in ("full", "bernoulli", "product", "user's own"))],
+)
 def test_gradient_matches_finite_differences(name):
     model, obs, _ = example(name)
     params, rng = hf.to_unconstrained(model), np.random.default_rng(0)

@@ -43,6 +43,7 @@ def rungs(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "d", "expected"),
     [

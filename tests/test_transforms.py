@@ -68,6 +68,7 @@ def test_an_impossible_row_adds_nothing_to_the_gradient():
     assert_gradient(found, expected_gradient(initial, transition, emission, [obs[0], obs[3, :23]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "sticky", "identity"])
 def test_gradient_of_a_long_sequence(kind):
     tables, obs = example(kind), np.random.default_rng(1).integers(4, size=17_000)

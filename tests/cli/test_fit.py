@@ -135,6 +135,7 @@ def test_fit_never_replaces_a_model_unasked_or_with_half_a_fit(hmmfix, book, mon
     assert hf.load("book-interrupted.safetensors").num_states == 2
 
 
+@pytest.mark.slow
 def test_the_demo_reports_losses_on_text_that_it_did_not_train_on(hmmfix):
     training, held_out = demo.english()
     assert np.mean([held_out[i : i + 80] in training for i in range(0, len(held_out), 400)]) < 0.1

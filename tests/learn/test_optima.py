@@ -50,6 +50,7 @@ def test_layers_alone_learn_the_casino():
     assert excess_loss(fit.model, casino, draw(casino, 1, 256, 128)) < 0.005
 
 
+@pytest.mark.slow
 def test_an_exact_phase_removes_the_bias_of_layers_on_a_sticky_chain():
     emission = np.random.default_rng(0).dirichlet(np.ones(8), 6)
     truth = hf.HMM(np.full(6, 1 / 6), 0.94 * np.eye(6) + 0.01, emission)
