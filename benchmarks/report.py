@@ -58,9 +58,9 @@ def main(picture, *sources):
     runs = [json.loads(Path(source).read_text()) for source in sources]
     run = {"machine": runs[0]["machine"], "cells": [cell for run in runs for cell in run["cells"]]}
     print(run["machine"], end="\n\n")
-    for family in dict.fromkeys(cell["family"] for cell in run["cells"]):
-        print_table([cell for cell in run["cells"] if cell["family"] == family])
     large = [cell for cell in run["cells"] if cell["name"] != "tiny"]
+    for family in dict.fromkeys(cell["family"] for cell in large):
+        print_table([cell for cell in large if cell["family"] == family])
     print(
         f"Geometric mean {statistics.geometric_mean(cell['ratio'] for cell in large):.1f}x; "
         f"{sum(map(meets_target, large))} of {len(large)} cells meet the target; "

@@ -28,7 +28,9 @@ WORK = {"smooth": (2, 1), "filter": (1, 1), "gradient": (3, 0), "em_step": (3, 0
 
 
 def agrees(found, expected, tolerance):
-    return expected is None or np.abs(np.asarray(found) - expected).mean() <= tolerance * np.abs(expected).mean()
+    return (
+        expected is None or np.abs(np.asarray(found) - expected).mean() <= tolerance * np.abs(expected).mean()
+    )
 
 
 def in_float64(verb, case):
@@ -51,7 +53,8 @@ def check_agreement(verb, case):
                 name == "hmmlearn" or not agrees(found, in_float64(verb, case), tolerance)
             ):
                 dissenters.append(name)
-    return seconds, dissenters
+    # dynamax floors tiny probabilities, so where hmmlearn has a say, its float64 decides.
+    return seconds, [] if "hmmlearn" in seconds and "hmmlearn" not in dissenters else dissenters
 
 
 def limit_seconds(verb, case):

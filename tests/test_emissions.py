@@ -92,7 +92,11 @@ def test_inference_with_gaps_matches_scipy(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["diagonal", "mixture", *(pytest.param(n, marks=pytest.mark.slow) for n in ("full", "bernoulli", "product", "user's own"))],
+    [
+        "diagonal",
+        "mixture",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("full", "bernoulli", "product", "user's own")),
+    ],
 )
 def test_gradient_matches_finite_differences(name):
     model, obs, _ = example(name)
