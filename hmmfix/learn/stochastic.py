@@ -6,11 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from hmmfix.learn.pool import Pool, Stage
-from hmmfix.learn.windows import MANY_STATES
 
 _ROUNDS = 28
 _EARLY_SMOOTHING = 0.004
 _EARLY_HANDICAP = 1.1
+# With no states to spare, handicaps gain little, and can merge states that the data needs apart.
+_TOO_FEW_TO_HANDICAP = 64
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Stepwise(Stochastic):
         Like dropout, this lets idle states take work from busy ones, and the model then generalises better.
         """
         problem, d = self.problem, self.problem.base.num_states
-        if d <= MANY_STATES or not problem.is_symbolic or problem.settings.start is not None:
+        if d <= _TOO_FEW_TO_HANDICAP or not problem.is_symbolic or problem.settings.start is not None:
             return thetas
         spread = _EARLY_HANDICAP * (1 - self.progress[update])
         handicaps = np.random.default_rng([problem.settings.seed, update]).normal(0, spread, d)
