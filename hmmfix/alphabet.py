@@ -66,7 +66,7 @@ class Alphabet:
         table[list(characters)] = list(characters.values())
         return table
 
-    def reads_as_texts(self, items: list[Any]) -> bool:
+    def reads_as_texts(self, items: Iterable[Any]) -> bool:
         """Tell a list of texts from one sequence of labels, some of which may be unknown phrases."""
         others = [item for item in items if isinstance(item, str) and item not in self._codes]
         if self.is_characters:

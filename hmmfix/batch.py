@@ -193,7 +193,7 @@ def _is_list_of_sequences(obs: Any, emission: Emission) -> bool:
     first = next(iter(obs))
     if isinstance(first, str):
         alphabet = getattr(emission, "alphabet", None)
-        return alphabet is not None and alphabet.reads_as_texts(list(obs))
+        return alphabet is not None and alphabet.reads_as_texts(obs)
     return _depth(first) > len(emission.event_shape)
 
 
