@@ -1,5 +1,6 @@
 """The models and data of the grid."""
 
+import functools
 from pydoc_data import topics
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 
 import hmmfix as hf
+from hmmfix.backend import on_cpu
 
 
 class Shape(NamedTuple):
@@ -35,8 +37,8 @@ SHAPES = [
     Shape("English", 32, 0, 1, 400_000),
     *(Shape("ragged", d, v, 1000, 2000) for d, v in [(4, 4), (16, 32)]),
     Shape("tiny", 4, 4, 1, 100),
+    *(Shape("wide batch", d, 65, b, 1024) for d, b in [(1024, 256), (4096, 128)]),  # Only when asked for.
 ]
-GPU_SHAPES = [Shape("batch", d, 65, 256, 1024) for d in (1024, 4096)]
 
 
 class Case(NamedTuple):
@@ -57,7 +59,7 @@ class Case(NamedTuple):
         if len({len(sequence) for sequence in self.sequences}) > 1:
             return self.sequences
         array = np.stack(self.sequences) if len(self.sequences) > 1 else self.sequences[0]
-        return array if jax.default_backend() == "cpu" else jax.device_put(array)
+        return array if on_cpu() else jax.device_put(array)
 
     def first(self, steps):
         """The same model with only about this many steps of data."""
@@ -65,6 +67,7 @@ class Case(NamedTuple):
         return Case(self.model, [sequence[:steps] for sequence in self.sequences[:count]])
 
 
+@functools.lru_cache(maxsize=1)
 def build(shape, family):
     rng, d = np.random.default_rng(0), shape.states
     if shape.name == "English":
@@ -86,7 +89,8 @@ def build(shape, family):
         initial, leaving = np.eye(d)[0], d / shape.steps * np.eye(d, k=1)
         transition = leaving + np.diag(1 - leaving.sum(1))
     model = hf.HMM(initial, transition, emission)
-    sequences = list(np.array(hf.sample(0, model, shape.steps, shape.sequences).observations))
+    with jax.default_device(jax.devices("cpu")[0]):
+        sequences = list(np.array(hf.sample(0, model, shape.steps, shape.sequences).observations))
     if shape.name == "ragged":
         lengths = [shape.steps, *rng.integers(2, shape.steps, shape.sequences - 1)]
         sequences = [sequence[:length] for sequence, length in zip(sequences, lengths, strict=True)]

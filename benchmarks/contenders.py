@@ -11,6 +11,7 @@ from dynamax.hidden_markov_model import inference, parallel_inference
 from hmmlearn import _hmmc, hmm
 
 import hmmfix as hf
+from hmmfix.backend import on_cpu
 
 CORE_VERBS = ["log_likelihood", "filter", "predict", "smooth", "viterbi", "gradient", "em_step"]
 OTHER_VERBS = ["sample", "sample_paths", "forecast", "predict_top", "stream", "counts"]
@@ -82,7 +83,9 @@ def _padded(case):
 
 def dynamax(verb, case, parallel=False):
     """Its inference functions under jit and vmap, returning only what is compared."""
-    if parallel and verb not in ("log_likelihood", "filter", "predict"):
+    # On a CPU, the parallel smoother is far slower than the sequential one.
+    by_gradient = () if on_cpu() else ("smooth", "gradient", "em_step")
+    if parallel and verb not in ("log_likelihood", "filter", "predict", *by_gradient):
         return None
     padded, lengths = _padded(case)
     is_ragged = len({len(sequence) for sequence in case.sequences}) > 1
@@ -93,7 +96,8 @@ def dynamax(verb, case, parallel=False):
         else emission.probs
     )
     tables = (model.initial, model.transition, shape)
-    hmm_filter = parallel_inference.hmm_filter if parallel else inference.hmm_filter
+    module = parallel_inference if parallel else inference
+    hmm_filter = module.hmm_filter
 
     def inputs(tables, x, length):
         initial, transition, shape = tables
@@ -115,7 +119,8 @@ def dynamax(verb, case, parallel=False):
         return jax.lax.scan(lambda belief, _: (belief @ tables[1],) * 2, last, length=HORIZON)[1]
 
     def statistics(tables, x, length):
-        posterior = inference.hmm_two_filter_smoother(*inputs(tables, x, length))
+        smoother = module.hmm_smoother if parallel else module.hmm_two_filter_smoother
+        posterior = smoother(*inputs(tables, x, length))
         weights = posterior.smoothed_probs * (jnp.arange(len(x)) < length)[:, None]
         features = (
             jnp.stack([x**0, x, x**2], 1) if case.is_gaussian else jax.nn.one_hot(x, tables[2].shape[1])
@@ -138,7 +143,7 @@ def dynamax(verb, case, parallel=False):
         "log_likelihood": lambda *a: hmm_filter(*inputs(*a)).marginal_loglik,
         "filter": lambda *a: hmm_filter(*inputs(*a)).filtered_probs,
         "predict": predict,
-        "smooth": lambda *a: inference.hmm_smoother(*inputs(*a)).smoothed_probs,
+        "smooth": lambda *a: module.hmm_smoother(*inputs(*a)).smoothed_probs,
         "viterbi": lambda *a: inference.hmm_posterior_mode(*inputs(*a)),
         "em_step": statistics,
         "sample": sample,
@@ -180,8 +185,8 @@ def dynamax(verb, case, parallel=False):
 
 
 def dynamax_parallel(verb, case):
-    """Its associative scan holds a d x d matrix a step, so it is tried where that is under 1 GB."""
-    is_worth_trying = len(case.sequences) == 1 and case.steps * case.model.num_states**2 * 4 < 1e9
+    """Its associative scan holds a d x d matrix a step, so it is tried where that is under 2 GB."""
+    is_worth_trying = len(case.sequences) == 1 and case.steps * case.model.num_states**2 * 4 < 2e9
     return dynamax(verb, case, parallel=True) if is_worth_trying else None
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
+from hmmfix.backend import on_cpu
 from hmmfix.engine.plan import THREADS
 
 
@@ -28,16 +29,16 @@ def once(call):
     return time.perf_counter() - start
 
 
-def best_time(call, budget=0.1):
+def best_time(call, budget=None):
     """The best of at least five runs, or of as many as start within a second."""
-    times = [once(call)]
+    times, budget = [once(call)], budget or (0.1 if on_cpu() else 0.02)
     while sum(times) < budget or (len(times) < 5 and sum(times) < 1):
         times.append(once(call))
     return min(times)
 
 
-def timing(call):
-    """Time a first call, watching how far resident memory grows, and then repeated ones."""
+def first_call(call):
+    """Return a first call's time, and how far resident memory grew."""
     process, done = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 
@@ -50,15 +51,21 @@ def timing(call):
     first = once(call)
     done.set()
     watcher.join()
-    seconds = best_time(call)
-    return Timing(seconds, max(first - seconds, 0), max(sizes) - sizes[0])
+    return first, max(sizes) - sizes[0]
+
+
+def timing(call, first=None):
+    """Time a first call, unless that is given, and then repeated ones."""
+    (first_seconds, growth), seconds = first or first_call(call), best_time(call)
+    return Timing(seconds, max(first_seconds - seconds, 0), growth)
 
 
 @functools.cache
 def matmul_rate():
     """Float32 operations a second, at full precision."""
-    size = 2048 if jax.default_backend() == "cpu" else 8192
-    square, matrix = jax.jit(lambda x: jnp.matmul(x, x, precision="highest")), jnp.ones((size, size))
+    size = 2048 if on_cpu() else 8192
+    square = jax.jit(lambda x: jnp.matmul(x, x, precision="highest"))
+    matrix = jax.random.uniform(jax.random.key(0), (size, size))
     square(matrix)
     return 2 * size**3 / best_time(lambda: square(matrix), 1)
 
@@ -67,8 +74,8 @@ def matmul_rate():
 def bandwidth():
     """Bytes written a second into fresh memory, as a result must be."""
     size = 1 << 28
-    if jax.default_backend() != "cpu":
-        return size / best_time(lambda: jnp.ones(size // 4), 1)
+    if not on_cpu():
+        return 8 * size / best_time(jax.jit(lambda: jnp.arange(2 * size, dtype=jnp.float32)), 1)
     with ThreadPoolExecutor(THREADS) as pool:
         return size / best_time(lambda: list(pool.map(np.ones, [size // 8 // THREADS] * THREADS)), 1)
 
@@ -77,9 +84,7 @@ def machine():
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
     processor = names[0].split(": ")[1] if names else platform.machine()
-    device = (
-        f"{THREADS} cores of {processor}" if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
-    )
+    device = f"{THREADS} cores of {processor}" if on_cpu() else jax.devices()[0].device_kind
     return (
         f"{device}; {matmul_rate() / 1e9:,.0f} GFLOP/s in float32 matmul; {bandwidth() / 1e9:,.0f} GB/s into "
         f"fresh memory; Python {platform.python_version()}, JAX {jax.__version__}"

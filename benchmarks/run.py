@@ -7,7 +7,10 @@ import argparse
 import itertools
 import json
 import logging
+import multiprocessing
+import os
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import cases
@@ -17,6 +20,7 @@ import measure
 import numpy as np
 
 from hmmfix import parameters
+from hmmfix.backend import on_cpu
 
 CHECKED_STEPS = 20_000
 PEER_SECONDS = 0.1
@@ -45,7 +49,8 @@ def check_agreement(verb, case):
     call, pick = contenders.ours(verb, case)
     found, seconds, dissenters = pick(call()), {}, []
     for name, peer in contenders.PEERS.items():
-        if contender := peer(verb, case):
+        # On a GPU the parallel scan takes long to compile, and two other peers are enough.
+        if (on_cpu() or name != "dynamax parallel") and (contender := peer(verb, case)):
             expected = contender[1](contender[0]())
             seconds[name] = measure.once(contender[0])
             tolerance = PATH_TOLERANCE if verb == "viterbi" else TOLERANCE[name]
@@ -57,27 +62,85 @@ def check_agreement(verb, case):
     return seconds, [] if "hmmlearn" in seconds and "hmmlearn" not in dissenters else dissenters
 
 
-def limit_seconds(verb, case):
-    """The least time that the machine's matmul rate and memory bandwidth allow."""
+def work(verb, case):
+    """The fewest operations, and bytes written, that the job takes."""
     d, (products, written) = case.model.num_states, WORK.get(verb, (1, 0))
     flops, floats = 2 * products * d * d, 1 + written * d
     if verb == "predict":
         symbols = case.model.emission.num_symbols
         flops, floats = flops + 2 * d * symbols, 1 + symbols
-    return case.steps * max(flops / measure.matmul_rate(), 4 * floats / measure.bandwidth())
+    return case.steps * flops, case.steps * 4 * floats
 
 
-def run_cell(verb, case):
-    checked = case.first(max(CHECKED_STEPS * 64 // max(case.model.num_states, 64), 2048))
+def prepare(shape, family, verb):
+    """Check a cell and compile its contenders. Return the function that times it."""
+    case = cases.build(shape, family)
+    checked = case.first(
+        max(CHECKED_STEPS * 64 // max(shape.states, 64), 2048 if shape.states < 1000 else 64)
+    )
     probes, dissenters = check_agreement(verb, checked)
-    ours, peers = measure.timing(contenders.ours(verb, case)[0]), {}
-    for name, probe in probes.items():
-        # hmmlearn and the parallel scan can take minutes, so they are timed on a part and scaled.
-        part = case if name == "dynamax" else case.first(int(checked.steps * max(PEER_SECONDS / probe, 1)))
-        if contender := contenders.PEERS[name](verb, part):
-            found = measure.timing(contender[0])
-            peers[name] = found._replace(seconds=found.seconds * case.steps / part.steps)
-    return ours, peers, dissenters
+    calls = {"hmmfix": (contenders.ours(verb, case)[0], 1)}
+    for name, peer in contenders.PEERS.items():
+        # What could take minutes, and grows in proportion, is timed on a part and scaled.
+        if name == "hmmlearn" or (name == "dynamax parallel" and on_cpu()):
+            budget = PEER_SECONDS if on_cpu() else PEER_SECONDS / 10
+            part = case.first(int(checked.steps * max(budget / probes.get(name, 1), 1)))
+        else:
+            part = case.first(4096) if name == "dynamax" and shape.sequences == 1 and not on_cpu() else case
+        if contender := peer(verb, part):
+            calls[name] = (contender[0], case.steps / part.steps)
+    firsts = {name: measure.first_call(call) for name, (call, _) in calls.items()}
+
+    def time_cell():
+        label = f"{shape.name} d={shape.states} {shape.sequences}x{shape.steps} {family} {verb}"
+        if dissenters:
+            return f"{label} differs from the result of {' and '.join(dissenters)}"
+        times = {name: measure.timing(call, firsts[name]) for name, (call, _) in calls.items()}
+        times = {name: t._replace(seconds=t.seconds * calls[name][1]) for name, t in times.items()}
+        ours, peers = times["hmmfix"], {name: t.seconds for name, t in times.items() if name != "hmmfix"}
+        fastest = min(peers, key=peers.get)
+        cell = {"family": family, "verb": verb, "ratio": peers[fastest] / ours.seconds, "peer": fastest}
+        details = "  ".join(
+            f"{name} {t.seconds * 1e3:.3g} (+{t.compile_seconds:.1f}, {t.peak_bytes / 1e6:.0f})"
+            for name, t in times.items()
+        )
+        print(f"{label:56} {cell['ratio']:6.1f}x  {details}", flush=True)
+        return shape._asdict() | cell | ours._asdict() | {"peer_seconds": peers, "work": work(verb, case)}
+
+    return time_cell
+
+
+def configure():
+    logging.getLogger("hmmlearn").setLevel(logging.ERROR)
+    jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def one_by_one(grid):
+    for _, cells in itertools.groupby(grid, lambda cell: cell[:2]):
+        yield from (prepare(*cell)() for cell in cells)
+        jax.clear_caches()
+
+
+def _take_turns(waiting, all_ready, turn):
+    configure()
+    try:
+        timers = [(number, prepare(*cell)) for number, cell in iter(waiting.get, None)]
+    finally:
+        all_ready.wait()
+    with turn:
+        return [(number, timer()) for number, timer in timers]
+
+
+def side_by_side(grid, jobs):
+    """Compile in several processes, and then time in one at a time while the others wait."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
+        shared = (waiting := manager.Queue(), manager.Barrier(jobs), manager.Lock())
+        for task in [*sorted(enumerate(grid), key=lambda task: -task[1][0].steps), *[None] * jobs]:
+            waiting.put(task)
+        shares = [pool.submit(_take_turns, *shared) for _ in range(jobs)]
+        return [cell for _, cell in sorted(timed for share in shares for timed in share.result())]
 
 
 def main():
@@ -88,45 +151,32 @@ def main():
     parser.add_argument("--families", nargs="+", default=["categorical", "gaussian"])
     parser.add_argument("--shapes", nargs="+", help=", ".join(sorted({shape.name for shape in cases.SHAPES})))
     parser.add_argument("--states", nargs="+", type=int)
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes compile, for a GPU")
     parser.add_argument("--json", type=Path, help="also write the cells here, for benchmarks/report.py")
     options = parser.parse_args()
-    logging.getLogger("hmmlearn").setLevel(logging.ERROR)
-    jax.config.update("jax_default_matmul_precision", "highest")
+    configure()
 
-    machine, cells, failures = measure.machine(), [], []
-    print(machine)
+    grid = [
+        (shape, family, verb)
+        for shape, family, verb in itertools.product(cases.SHAPES, options.families, options.verbs)
+        if shape.name in (options.shapes or [shape.name])
+        and shape.states in (options.states or [shape.states])
+        and not (shape.name == "wide batch" and not options.shapes)
+        and not (family == "gaussian" and (shape.name in ("English", "genome-like") or "predict" in verb))
+        and not (verb == "stream" and shape.sequences > 1)
+    ]
     print("Each time is: repeated call in ms (+ compiling in s, peak memory growth in MB)")
-    shapes = cases.SHAPES + (cases.GPU_SHAPES if jax.default_backend() != "cpu" else [])
-    for shape, family in itertools.product(shapes, options.families):
-        if shape.name not in (options.shapes or [shape.name]) or shape.states not in (
-            options.states or [shape.states]
-        ):
+    cells, failures = [], []
+    for cell in one_by_one(grid) if options.jobs == 1 else side_by_side(grid, options.jobs):
+        if isinstance(cell, str):
+            failures.append(cell)
             continue
-        if family == "gaussian" and shape.name in ("English", "genome-like"):
-            continue
-        case = cases.build(shape, family)
-        for verb in options.verbs:
-            if (case.is_gaussian and "predict" in verb) or (verb == "stream" and shape.sequences > 1):
-                continue
-            ours, peers, dissenters = run_cell(verb, case)
-            fastest = min(peers, key=lambda name: peers[name].seconds)
-            ratio, share = peers[fastest].seconds / ours.seconds, limit_seconds(verb, case) / ours.seconds
-            times = "  ".join(
-                f"{name} {t.seconds * 1e3:.3g} (+{t.compile_seconds:.1f}, {t.peak_bytes / 1e6:.0f})"
-                for name, t in {"hmmfix": ours, **peers}.items()
-            )
-            label = f"{shape.name} d={shape.states} {shape.sequences}x{shape.steps} {family} {verb}"
-            if dissenters:
-                failures.append(f"{label} differs from the result of {' and '.join(dissenters)}")
-                print(failures[-1], flush=True)
-                continue
-            print(f"{label:56} {ratio:6.1f}x {share:4.0%} of limit  {times}", flush=True)
-            cell = {"family": family, "verb": verb, "ratio": ratio, "share": share, "peer": fastest}
-            cell["peer_seconds"] = {name: found.seconds for name, found in peers.items()}
-            cells.append(shape._asdict() | cell | ours._asdict())
-            if options.json:
-                options.json.write_text(json.dumps({"machine": machine, "cells": cells}))
-        jax.clear_caches()
+        flops, size = cell.pop("work")
+        limit = max(flops / measure.matmul_rate(), size / measure.bandwidth())
+        cells.append(cell | {"share": limit / cell["seconds"]})
+        if options.json:
+            options.json.write_text(json.dumps({"machine": measure.machine(), "cells": cells}))
+    print(measure.machine())
     print(f"geometric mean: {statistics.geometric_mean(cell['ratio'] for cell in cells):.1f}x")
     if failures:
         raise SystemExit("\n".join(failures))

@@ -9,6 +9,7 @@ import numpy as np
 
 from hmmfix import memory
 from hmmfix.alphabet import MISSING
+from hmmfix.backend import on_cpu
 from hmmfix.emissions import Emission
 from hmmfix.pytree import is_traced
 from hmmfix.sizes import round_up
@@ -175,7 +176,7 @@ def _from_distinct_labels(column: Any, emission: Emission) -> np.ndarray | None:
 
 
 def _is_on_cpu(values: Any) -> bool:
-    return isinstance(values, np.ndarray) or (not is_traced(values) and jax.default_backend() == "cpu")
+    return isinstance(values, np.ndarray) or (not is_traced(values) and on_cpu())
 
 
 def _namespace(arrays: Sequence[Any]) -> Any:

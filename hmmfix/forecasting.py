@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from hmmfix import engine, memory, parameters
+from hmmfix import backend, engine, memory, parameters
 from hmmfix.batch import Batch
 from hmmfix.emissions import Categorical
 from hmmfix.engine import verbs
@@ -84,7 +84,7 @@ def stationary(model: HMM) -> Any:
     model.require_constant_transition("stationary")
     if is_traced(model):
         return long_run(model.initial, model.transition)
-    with jax.core.eval_context(), jax.enable_x64(True):
+    with backend.eagerly():
         shares = long_run(
             parameters.on_host(*model.stored_initial), parameters.on_host(*model.stored_transition)
         )

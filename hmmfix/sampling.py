@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hmmfix import engine, memory
+from hmmfix import backend, engine, memory
+from hmmfix.emissions import poisson
 from hmmfix.engine import verbs
 from hmmfix.engine.transforms import spoil
 from hmmfix.forecasting import next_belief
@@ -27,7 +28,19 @@ class Sample(NamedTuple):
 
 
 def _as_key(key: Any) -> Array:
-    return jax.random.key(key) if isinstance(key, int | np.integer) else key
+    if not isinstance(key, int | np.integer):
+        return key
+    if not -(2**63) <= key < 2**63:
+        raise ValueError(f"the seed is {key}, but it must fit in 64 bits")
+    with backend.eagerly():  # Otherwise JAX drops the upper half of the seed.
+        return jax.random.key(key)
+
+
+def _require_rates_that_fit(model: HMM) -> None:
+    for part in jax.tree.leaves(model.emission, is_leaf=lambda node: isinstance(node, poisson.Poisson)):
+        is_known = isinstance(part, poisson.Poisson) and not is_traced(part)
+        if is_known and (rate := np.asarray(part.rates).max()) > poisson.largest_rate():
+            raise ValueError(f"counts at a rate of {rate:.3g} overflow JAX's integers (see jax.enable_x64)")
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -48,6 +61,7 @@ def sample(key: Any, model: HMM, length: int, batch: int | None = None, *, promp
     batch = None if batch is None else require_whole("batch", batch, 1)
     if model.is_time_varying and len(model.transition) < length - 1:
         raise ValueError(f"{length} steps take {length - 1} transition matrices, not {len(model.transition)}")
+    _require_rates_that_fit(model)
     start = model.initial
     if prompt is not None:
         model.require_constant_transition("continuing a prompt")

@@ -8,7 +8,7 @@ import pytest
 from hmmlearn import hmm as hmmlearn
 
 import hmmfix as hf
-from hmmfix.engine import plan
+from hmmfix import backend
 from tests import reference as ref
 
 OBS = np.array([2, 0, -1, 3, 1, 1])
@@ -144,7 +144,7 @@ def test_a_stream_gives_what_the_whole_array_gives(kind):
 def test_the_accelerator_route_gives_the_same_results(monkeypatch):
     model, obs = hf.HMM(*example()), [OBS, np.tile(OBS, 700), OBS[:0]]
     expected = hf.smooth(model, obs, counts=True)
-    monkeypatch.setattr(plan, "on_cpu", lambda: False)
+    monkeypatch.setattr(backend, "platform", lambda: "tpu")
     found = hf.smooth(model, obs, counts=True)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=2e-6), found, expected)
     with pytest.raises(ValueError, match="sequence 1, position 0"):

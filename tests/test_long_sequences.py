@@ -5,7 +5,7 @@ import pytest
 from hmmlearn import _hmmc
 
 import hmmfix as hf
-from hmmfix.engine import ladder
+from hmmfix.engine import device, ladder
 from tests import reference as ref
 
 
@@ -33,13 +33,14 @@ def test_two_million_steps(kind):
 @pytest.fixture
 def rungs(monkeypatch):
     """How each rung that ran found the beliefs between its blocks."""
-    seen, climb = [], ladder._climb
+    seen, climb = [], ladder.climb
 
     def record(executor, verb, model, rung, rows):
         seen.append("sweep" if rung.blocks is None else "run-up" if rung.blocks.run_up else "transfer")
         return climb(executor, verb, model, rung, rows)
 
-    monkeypatch.setattr(ladder, "_climb", record)
+    monkeypatch.setattr(ladder, "climb", record)
+    device._climb.clear_cache()  # On an accelerator, only compiling a rung shows.
     return seen
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
 from hmmfix.alphabet import MISSING
-from hmmfix.kernels.algebra import einsum
+from hmmfix.kernels.algebra import outer_sum
 from hmmfix.pytree import Frozen
 
 Scorer = Callable[[Array], Float[Array, "n d"]]
@@ -181,7 +181,7 @@ def column_sums(weights: Float[Array, "n d"], *columns: Array) -> tuple[Float[Ar
     """Return the weighted sums of each array of columns, in the widest floats, with NaN counted as 0."""
     wide = parameters.widest_float()
     joined = jnp.concatenate([part.reshape(len(part), -1).astype(wide) for part in columns], 1)
-    sums = einsum("nd,nc->dc", weights.astype(wide), jnp.where(jnp.isnan(joined), 0, joined))
+    sums = outer_sum(weights.astype(wide), jnp.where(jnp.isnan(joined), 0, joined))
     return tuple(jnp.split(sums, len(columns), 1))
 
 

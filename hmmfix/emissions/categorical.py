@@ -11,9 +11,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
 from hmmfix.alphabet import MISSING, Alphabet
+from hmmfix.backend import on_cpu
 from hmmfix.emissions.base import Emission, Limits, Scorer, log_dirichlet, normalised_counts, not_whole_below
-from hmmfix.kernels.algebra import lookup
+from hmmfix.kernels.algebra import lookup, outer_sum
 from hmmfix.kernels.paths import cumulative, draw
+
+_FEW_SYMBOLS = 128
 
 
 class Categorical(Emission):
@@ -57,6 +60,8 @@ class Categorical(Emission):
 
     def statistics(self, x: Int[Array, " n"], weights: Float[Array, "n d"]) -> Float[Array, "d V"]:
         """Return how often each state is expected to have emitted each symbol."""
+        if not on_cpu() and self.num_symbols <= _FEW_SYMBOLS:  # Its threads would queue to add to each sum.
+            return outer_sum(weights, jax.nn.one_hot(x, self.num_symbols, dtype=weights.dtype))
         wide = weights.astype(parameters.widest_float())
         return jax.ops.segment_sum(wide, x + 1, self.num_symbols + 1, mode="promise_in_bounds")[1:].T
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
+from hmmfix.alphabet import MISSING
 from hmmfix.emissions.base import (
     Counted,
     Limits,
@@ -20,7 +21,14 @@ from hmmfix.emissions.base import (
 )
 from hmmfix.kernels.algebra import lookup
 
+_LARGE_RATE = 1e4
+
 _LOG_FACTORIALS = np.array([math.lgamma(count + 1) for count in range(1024)])
+
+
+def largest_rate() -> float:
+    """Return the rate up to which samples fit in JAX's integers."""
+    return 0.99 * jnp.iinfo(jax.dtypes.canonicalize_dtype(int)).max
 
 
 class Poisson(Counted):
@@ -56,7 +64,13 @@ class Poisson(Counted):
         return lambda x: sum_over_columns(term, x, rates, log_rates)
 
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
-        return jax.random.poisson(key, self.rates[states])
+        rates = self.rates[states]
+        small = jax.random.poisson(key, jnp.minimum(rates, _LARGE_RATE))
+        # JAX's sampler cancels in float32 at large rates, where a normal with the right skew is as good.
+        z, whole = jax.random.normal(jax.random.fold_in(key, 1), rates.shape, rates.dtype), jnp.floor(rates)
+        beyond = jnp.round(rates - whole + jnp.sqrt(rates) * z + (z**2 - 1) / 6)
+        large = whole.astype(small.dtype) + beyond.astype(small.dtype)
+        return jnp.where(rates <= _LARGE_RATE, small, jnp.where(rates <= largest_rate(), large, MISSING))
 
     def statistics(self, x: Array, weights: Float[Array, "n d"]) -> tuple[Array, ...]:
         return column_sums(weights, ~jnp.isnan(x), x)

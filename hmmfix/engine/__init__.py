@@ -7,17 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hmmfix import memory
+from hmmfix import backend, memory
 from hmmfix.batch import Batch, Group, as_batch
-from hmmfix.engine import devices, ladder, plan, transforms
+from hmmfix.engine import device, ladder, mesh, transforms
 from hmmfix.engine.host import Host
 from hmmfix.engine.tile import Result, Rows, Verb
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
-from hmmfix.sizes import padded_length, round_up
 
 _HOST = Host()
-_solve_on_device = jax.jit(transforms.solve_staged, static_argnums=0)
+_solve_staged = jax.jit(transforms.solve_staged, static_argnums=0)
 
 
 class Answer(NamedTuple):
@@ -73,10 +72,10 @@ def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[Any]) -> Answer
         is_numpy = not inputs and type(group.values) is type(group.lengths) is np.ndarray
         if bare.memo("is traced", lambda: is_traced(bare)) or (not is_numpy and is_traced(rows)):
             result = _run_traced(verb, bare, rows)
-        elif plan.on_cpu() and not devices.shared_axes():
+        elif backend.on_cpu() and not mesh.shared_axes():
             result = ladder.solve(_HOST, verb, bare, rows if is_numpy else jax.tree.map(np.asarray, rows))
         else:
-            result = _run_on_device(verb, bare, rows)
+            result = device.solve(verb, bare, rows)
         if isinstance(result.invalid, np.ndarray) and np.count_nonzero(result.invalid):
             _raise_for_invalid(model, group, int(result.invalid.argmax()))
         results.append(result)
@@ -85,27 +84,14 @@ def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[Any]) -> Answer
 
 def _run_traced(verb: Verb, model: HMM, rows: Rows) -> Result:
     if not verb.exact:
-        return _solve_on_device(verb, model, rows)
+        return _solve_staged(verb, model, rows)
     values, rest = transforms.split_wide(rows.values)
     return transforms.solve_traced(verb, model, rows._replace(values=values), rest)
 
 
-def _run_on_device(verb: Verb, model: HMM, rows: Rows) -> Result:
-    """Keep all the work on the devices, padded to one of a few shapes; fetch only the small results."""
-    count, steps = rows.values.shape[:2]
-    padded = padded_length(steps, count, model.num_states)
-    with jax.core.eval_context(), jax.enable_x64(True):
-        result = _solve_on_device(verb, model, rows.padded(round_up(count, 4), padded))
-        by_step = jax.tree.map(lambda array: array[:count, : array.shape[1] - padded + steps], result.by_step)
-        small = jax.tree.map(
-            lambda array: np.asarray(array)[:count], result._replace(by_step=None, totals=None)
-        )
-    return small._replace(by_step=by_step, totals=jax.device_get(result.totals))
-
-
 def _raise_for_invalid(model: HMM, group: Group, row: int) -> None:
     values = np.asarray(group.values)[row, : group.lengths[row]]
-    with jax.core.eval_context(), jax.enable_x64(True):
+    with backend.eagerly():
         position = int(model.emission.invalid(jnp.asarray(values)).argmax())
     raise ValueError(
         f"sequence {group.numbers[row]}, position {position}: the value is {values[position].tolist()}, "

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from hmmfix import memory
+from hmmfix import backend, memory
 from hmmfix.engine import plan
-from hmmfix.engine.programs import STEP, TOTAL, flatten, program_for
+from hmmfix.engine.programs import STEP, TOTAL, Signature, flatten, program_for
 from hmmfix.engine.tile import Job, Result, Rows
 from hmmfix.kernels.algebra import MANY_PATHS
 from hmmfix.model import HMM
@@ -33,7 +33,7 @@ class Host:
         paths, padded = plan.host_tile(work, count, steps)
         if not job.verb.exact and paths >= MANY_PATHS and model.num_states < job.algebra.many_states:
             padded = plan.stagger(padded)  # Such a verb is given beliefs, which it transposes.
-        parameters, model_layout = model.memo("flat", lambda: flatten(model))
+        parameters, model_layout = _flat(model)
         inputs, layout = flatten(rows)
         program = program_for(job, model_layout, layout, paths, padded)
         if count <= paths:
@@ -64,7 +64,7 @@ class Host:
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run a jitted function now, even while the caller is being traced."""
-        with jax.core.eval_context(), jax.enable_x64(True):
+        with backend.eagerly():
             return jax.tree.map(np.asarray, function(*arguments))
 
     def repeat(self, step: Callable[[Any], Any], state: Any, again: Callable[[Any, Any], Any]) -> Any:
@@ -76,9 +76,7 @@ class Host:
             del result
 
     def retry(self, result: Result | None, applies: Any, run: Callable[[Rows], Result], rows: Rows) -> Any:
-        """Run the rows that have no answer yet, if this way of running them applies."""
-        if not applies:
-            return result
+        """Run the rows that have no answer yet. A rung for concrete values always applies."""
         if result is None:
             return run(rows)
         doubted = np.flatnonzero(np.isnan(result.log_likelihood))
@@ -92,16 +90,12 @@ class Host:
             return result._replace(totals=_add(result.totals, redone.totals))
         return result
 
-    def is_settled(self, result: Result | None) -> bool:
-        """Tell whether every row is known to have its answer."""
-        return result is not None and not np.count_nonzero(np.isnan(result.log_likelihood))
-
 
 def _flow(job: Job, model: HMM, rows: Rows, paths: int, steps: int) -> Result:
     """Run a forward verb in tiles that are wide and short, each starting where the one before it ended."""
     (count, length), states = rows.values.shape[:2], model.num_states
     ends = np.full((count, states), np.nan) if rows.before is None else rows.before.copy()
-    parameters, model_layout = model.memo("flat", lambda: flatten(model))
+    parameters, model_layout = _flat(model)
     layout = flatten(rows._replace(before=ends))[1]
     program = program_for(job._replace(edges=True), model_layout, layout, paths, steps)
     shapes = program.result(program.outputs).by_step
@@ -124,6 +118,19 @@ def _flow(job: Job, model: HMM, rows: Rows, paths: int, steps: int) -> Result:
 
     list(_POOL.map(fill, range(0, count, paths)))
     return Result(totals, by_step, end=ends if job.edges else None, invalid=invalid)
+
+
+def _flat(model: HMM) -> tuple[list[Any], Signature]:
+    """A program runs on the default device, so a model that a mesh has left elsewhere is fetched."""
+
+    def fetch(leaf: Any) -> Any:
+        return np.asarray(leaf) if getattr(leaf, "committed", False) else leaf
+
+    def flat() -> tuple[list[Any], Signature]:
+        leaves, signature = flatten(model)
+        return list(map(fetch, leaves)), signature
+
+    return model.memo("flat", flat)
 
 
 def _add(a: Any, b: Any) -> Any:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hmmfix import parameters
+from hmmfix.backend import on_cpu
 from hmmfix.engine import plan
 from hmmfix.engine.blocks import solve_in_blocks
 from hmmfix.engine.tile import Job, Result, Rows, Verb
@@ -66,7 +67,16 @@ def _forgets_at_last(model: HMM) -> bool:
     return bool(reach.all())
 
 
-def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Rung]:
+def rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Rung]:
+    """Yield the ways to try, in order. If `concrete`, the choice may look at the model's values."""
+    if not verb.exact:
+        yield Rung(Scaled(model.dtype))
+        return
+    for rung in _exact_rungs(verb, model, paths, steps, concrete):
+        yield rung._replace(algebra=plan.fuse(rung.algebra, model))
+
+
+def _exact_rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Rung]:
     d, can_cut = model.num_states, not (model.is_time_varying or verb.in_one_piece)
     short_blocks, long_blocks = (
         plan.blocks(paths, steps, d, slow) if can_cut else None for slow in (False, True)
@@ -86,6 +96,8 @@ def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> It
     elif concrete:
         if is_quick and (model.dtype == _SINGLE or short_blocks):
             yield Rung(scaled(model.dtype), short_blocks)
+        if is_short and short_blocks and model.dtype == _SINGLE:
+            yield Rung(scaled(_SINGLE))
     else:
         # Each rung of a traced model is compiled whether it is used or not, so there are fewer.
         plain = Scaled(model.dtype)
@@ -99,7 +111,7 @@ def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> It
     # Transfer matrices cost d sweeps, so a few passes from a guess go first if that may be cheaper.
     if long_blocks and not can_transfer:
         yield Rung(wide, long_blocks)
-    elif long_blocks and d > 2 and (not concrete or _forgets_at_last(model)):
+    elif long_blocks and d > (2 if on_cpu() else 8) and (not concrete or _forgets_at_last(model)):
         yield Rung(wide, long_blocks._replace(most_passes=d - 1))
     if exact_blocks and can_transfer:
         yield Rung(wide, exact_blocks._replace(run_up=0))
@@ -108,26 +120,29 @@ def _rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> It
         yield Rung(LogSum(_DOUBLE))
 
 
-def _climb(executor: Any, verb: Verb, model: HMM, rung: Rung, rows: Rows) -> Result:
+def climb(executor: Any, verb: Verb, model: HMM, rung: Rung, rows: Rows) -> Result:
     job = Job(verb, rung.algebra)
     if rung.blocks:
         return solve_in_blocks(executor, job, model, rows, rung.blocks)
     return executor.map(job, model, rows)
 
 
+def is_settled(result: Result) -> bool:
+    """Tell whether every row of a concrete result has its answer."""
+    return result.log_likelihood is None or not np.count_nonzero(np.isnan(result.log_likelihood))
+
+
 def solve(executor: Any, verb: Verb, model: HMM, rows: Rows) -> Result:
     """Run a verb so that every row's answer keeps the accuracy promise. Exact verbs need x64 to be on."""
-    if not verb.exact:
-        return executor.map(Job(verb, Scaled(model.dtype)), model, rows)
-    paths, steps = rows.values.shape[:2]
-    if executor.xp is np and steps <= _SHORT:  # These do not depend on the shape, and a tiny call feels them.
-        rungs = model.memo(verb, lambda: list(_rungs(verb, model, 1, _SHORT, True)))
+    (paths, steps), concrete = rows.values.shape[:2], executor.xp is np
+    if concrete and steps <= _SHORT:  # These do not depend on the shape, and a tiny call feels them.
+        ways = model.memo(verb, lambda: list(rungs(verb, model, 1, _SHORT, True)))
     else:
-        rungs = list(_rungs(verb, model, paths, steps, executor.xp is np))
+        ways = list(rungs(verb, model, paths, steps, concrete))
     result: Any = None
-    for rung in rungs:
-        climb = functools.partial(_climb, executor, verb, model, rung)
-        result = executor.retry(result, rung.applies, climb, rows)
-        if executor.is_settled(result):
+    for rung in ways:
+        attempt = functools.partial(climb, executor, verb, model, rung)
+        result = executor.retry(result, rung.applies, attempt, rows)
+        if concrete and is_settled(result):
             break
     return result

@@ -3,28 +3,35 @@
 import functools
 import math
 import os
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
-import jax
 import numpy as np
 
 from hmmfix import memory
+from hmmfix.backend import on_cpu
 from hmmfix.engine.tile import Job
+from hmmfix.kernels import fused
 from hmmfix.kernels.algebra import MANY_PATHS, Algebra
 from hmmfix.model import HMM
 from hmmfix.sizes import padded_length, round_up
+
+A = TypeVar("A", bound=Algebra)
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # A tile's arrays stay in cache, or at least under the size at which the allocator asks for fresh pages.
 _TILE_BYTES, _REUSED_BYTES = 4 << 20, 24 << 20
 _FLOWING_TILE_BYTES = 3 << 20
 _LARGEST_TILE_BYTES = 256 << 20
+_DEVICE_TILE_BYTES = 4 << 30
 _WORTH_A_THREAD = 1 << 19
 _MOST_TO_TRANSFER = 24
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+def fuse(algebra: A, model: HMM) -> A:
+    """Return the algebra with its recurrences as GPU kernels, if this model can have them."""
+    can_fuse = fused.is_available(model.num_states) and not model.is_time_varying
+    return replace(algebra, fused=True) if can_fuse else algebra
 
 
 def efficient_paths(states: int) -> int:
@@ -43,7 +50,9 @@ class Work(NamedTuple):
 
 def work(job: Job, model: HMM) -> Work:
     def measure() -> Work:
-        width = job.verb.stored_width(model) + math.prod(model.emission.event_shape)
+        columns = math.prod(model.emission.event_shape)
+        # Around a kernel, the densities and the beliefs of all steps are held at once.
+        width = job.verb.stored_width(model) + columns + job.algebra.fused * (2 + columns) * model.num_states
         return Work(model.num_states, width * np.dtype(job.algebra.dtype).itemsize)
 
     return model.memo(job, measure)
@@ -57,7 +66,7 @@ def tile_paths(work: Work, paths: int, steps: int, threads: int) -> int:
         fewest = min(fewest, _LARGEST_TILE_BYTES // each)
         most = min(efficient_paths(states), max(_TILE_BYTES // each, fewest, 1))
     else:
-        most = max((2 << 30) // each, 1)
+        most = max(_DEVICE_TILE_BYTES // each, 1)
     tiles = -(-paths // most)
     if paths * steps * states * max(states // 16, 1) >= _WORTH_A_THREAD and paths >= 16 * threads:
         tiles = -(-tiles // threads) * threads
@@ -110,12 +119,14 @@ class Blocks(NamedTuple):
 def blocks(paths: int, steps: int, states: int, slow: bool) -> Blocks | None:
     """Return the blocks that widen a narrow batch or shorten a long one, or None if it needs neither."""
     wanted = efficient_paths(states) * (THREADS if on_cpu() else 1)
-    shortest, longest = (2048, 16384) if slow else (256, 1024)
+    # Each step of a scan costs an accelerator several launches, so there shorter blocks pay.
+    is_scan = not (on_cpu() or fused.is_available(states))
+    shortest, longest = (2048, 16384) if slow else (64 if is_scan else 256, 1024)
     length = min(max(round_up(paths * steps // wanted), shortest), longest)
-    is_wide = paths >= wanted // 8 and steps <= 16 * longest
-    if is_wide or steps < 8 * length:
+    is_wide = paths >= wanted // (2 if is_scan else 8) and steps <= 16 * longest
+    if is_wide or steps < (4 if is_scan else 8 if on_cpu() else 16) * length:
         return None
-    return Blocks(length, max(length // (4 if slow else 8), 64))
+    return Blocks(length, max(length // (4 if slow else 8), min(length // 4, 64)))
 
 
 def transfers_pay(paths: int, states: int) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from hmmfix import backend
 from hmmfix.engine.tile import Job, Result
 from hmmfix.sizes import pad_axes
 
@@ -54,7 +55,7 @@ class Program:
             # A transpose runs twice as fast if no reshape follows it, so that is left to NumPy.
             return [jax.lax.collapse(output, 1) if output.ndim > 2 else output for output in outputs]
 
-        with jax.enable_x64(True):
+        with backend.eagerly(), jax.set_mesh(None), jax.numpy_dtype_promotion("standard"):
             lowered = jax.jit(tile).lower(model.abstract(), rows.abstract())
             try:
                 self._compiled = lowered.compile(_OPTIONS)
@@ -64,7 +65,7 @@ class Program:
     def run(self, parameters: list[Any], inputs: list[np.ndarray]) -> list[np.ndarray]:
         """Run on inputs that may have fewer rows or steps than the tile, and cut the outputs to match."""
         paths, steps = inputs[0].shape[:2]
-        with jax.enable_x64(True):
+        with backend.eagerly():
             outputs = self._compiled(
                 parameters,
                 [pad_axes(array, *shape) for array, shape in zip(inputs, self._shapes, strict=True)],

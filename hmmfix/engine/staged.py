@@ -72,6 +72,3 @@ class Staged:
         return lax.cond(
             applies & jnp.isnan(result.log_likelihood).any(), lambda _: run(rows), lambda r: r, result
         )
-
-    def is_settled(self, result: Result | None) -> bool:
-        return False

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from hmmfix import parameters
+from hmmfix.backend import on_cpu
 from hmmfix.emissions import Categorical, Emission
 from hmmfix.kernels.algebra import COARSE_LOG_DENSITY, Algebra, Scaled
 from hmmfix.kernels.sweep import Chain, Evidence, Swept, step_numbers, sweep
@@ -89,7 +90,7 @@ class Verb:
 def _clean(emission: Emission, rows: Rows) -> tuple[Array, Array]:
     """Return time-major observations, missing where they are padding or invalid, and the invalid rows."""
     values, lengths = rows.values, rows.lengths
-    if values.size <= _TINY and jax.default_backend() == "cpu":
+    if values.size <= _TINY and on_cpu():
         # XLA spares a program the hand-over to another thread if it counts few operations in it, and it
         # counts the body of a loop once.
         steps = jnp.arange(values.shape[1], dtype=jnp.int32)

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from hmmfix import parameters
+from hmmfix.backend import on_cpu
 from hmmfix.engine.tile import Job, Result, Rows, Tile, Verb
 from hmmfix.kernels.algebra import Algebra, LogSum, MaxPlus
 from hmmfix.kernels.sweep import Evidence, sweep
@@ -36,9 +37,24 @@ class _FromEachState(Verb):
 
         start = algebra.arrange(algebra.from_log(jnp.repeat(jnp.log(jnp.eye(d)), count, 0)))
         chain, lengths = tile.chain._replace(evidence=evidence), jnp.tile(tile.rows.lengths, d)
-        found = tile.result(sweep(chain, start, tile.obs, lengths))
+        obs = tile.obs
+        if algebra.fused:  # It scores all steps at once, so the copies must be there beforehand.
+            chain, obs = tile.chain, jnp.concatenate([obs] * d, 1)
+        found = tile.result(sweep(chain, start, obs, lengths))
         logs = jnp.where(jnp.isnan(found.log_likelihood), -jnp.inf, found.log_likelihood)
         return Result(by_row=(logs.reshape(d, count).T, found.end.reshape(d, count, d).swapaxes(0, 1)))
+
+    def stored_width(self, model: HMM) -> int:
+        return 0 if on_cpu() else 3 * model.num_states**2
+
+
+def _by_doubling(algebra: Algebra, first: Array, matrices: Array) -> Float[Array, "blocks n d"]:
+    """Multiply `first` by the matrices before each block, in as many rounds as their number has bits."""
+    logs = jnp.concatenate([jnp.broadcast_to(first[:, None], matrices.shape[1:])[None], matrices[:-1]])
+    for reach in (2**power for power in range((len(logs) - 1).bit_length())):
+        products = algebra.total(logs[:-reach, ..., None, :] + logs[reach:].mT[..., None, :, :])
+        logs = jnp.concatenate([logs[:reach], algebra.divide(products, products.max((2, 3), keepdims=True))])
+    return logs[:, :, 0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -67,10 +83,17 @@ def _link(
     def retreat(likelihood: Array, matrix: Array) -> tuple[Array, Array]:
         return normalised(algebra.total(likelihood[:, None] + matrix)), likelihood
 
-    before = lax.scan(advance, start, (evidence.swapaxes(0, 1), matrices))[1]
+    blocks = (evidence.swapaxes(0, 1), matrices)
+    if on_cpu():
+        before = lax.scan(advance, start, blocks)[1]
+        later = lax.scan(retreat, jnp.zeros_like(start), matrices, reverse=True)[1]
+    else:
+        # The products give each belief up to a factor, which one more step settles.
+        advanced = jax.vmap(advance)(_by_doubling(algebra, start, matrices), blocks)[0]
+        before = jnp.concatenate([start[None], advanced[:-1]])
+        later = _by_doubling(algebra, jnp.zeros_like(start), matrices[::-1].mT)[::-1]
     if not looks_back:
         return before.swapaxes(0, 1), None
-    later = lax.scan(retreat, jnp.zeros_like(start), matrices, reverse=True)[1]
     posterior = normalised(jnp.roll(before, -1, 0) + later)
     if isinstance(algebra, MaxPlus):
         is_best = posterior == 0
@@ -92,7 +115,7 @@ def boundaries(executor: Any, job: Job, model: HMM, blocks: Rows, start: Any) ->
 
     shape = (round_up(count), round_up(pieces))
     padded = (pad_axes(array, *shape) for array in (evidence, ends, is_followed))
-    logs = algebra if isinstance(algebra, MaxPlus) else LogSum(np.dtype(np.float64))
+    logs = (MaxPlus if isinstance(algebra, MaxPlus) else LogSum)(np.dtype(np.float64))
     linked = executor.call(
         _link, logs, job.verb.looks_back, model.stored_initial, pad_axes(start, shape[0]), *padded
     )

@@ -16,7 +16,7 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from hmmfix import parameters
-from hmmfix.engine import devices, ladder
+from hmmfix.engine import ladder, mesh
 from hmmfix.engine.staged import Staged
 from hmmfix.engine.tile import Job, Result, Rows, Verb
 from hmmfix.engine.verbs import Gradient
@@ -90,7 +90,7 @@ def solve_staged(verb: Verb, model: HMM, rows: Rows, rest: Any = None) -> Result
     def solve(model: HMM, rows: Rows) -> Result:
         return _mark_invalid(ladder.solve(Staged(), verb, model, rows), rows)
 
-    return devices.share(solve, model, _joined(rows, rest))
+    return mesh.share(solve, model, _joined(rows, rest))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -104,7 +104,7 @@ def _forward(verb: Verb, model: HMM, rows: Rows, rest: Any) -> Result:
 def _by_counts(model: HMM, rows: Rows, weights: Any, by_obs: bool) -> tuple[HMM, Any]:
     """The likelihood's gradient by a log-parameter is an expected count, so no scan is differentiated."""
     solve = functools.partial(ladder.solve, Staged(), Gradient(by_obs))
-    result = devices.share(solve, model, rows._replace(by_row=weights))
+    result = mesh.share(solve, model, rows._replace(by_row=weights))
     transition_counts, by_emission = result.totals
     initial_counts = jnp.sum(result.first * weights.astype(jnp.float64)[:, None], 0)
     _, pull_back = jax.vjp(lambda m: (m.log_initial, m.log_transition), parameters.cast(model, jnp.float64))

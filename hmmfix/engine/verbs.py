@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from hmmfix import parameters
+from hmmfix.backend import on_cpu
 from hmmfix.engine.tile import Result, Tile, Verb
 from hmmfix.kernels import backward
 from hmmfix.kernels.algebra import Scaled, einsum
@@ -202,7 +203,7 @@ class Expect(Verb):
 def _run_length(tile: Tile) -> int:
     """Return how many steps to smooth and add up at a time: few enough for the posteriors to stay cached."""
     steps, paths = tile.obs.shape[:2]
-    if tile.model.is_time_varying:
+    if tile.model.is_time_varying or not on_cpu():
         return steps
     largest_total = max(leaf.size for leaf in jax.tree.leaves(tile.model))
     most = max(max(_RUN_NUMBERS, 2 * largest_total) // (paths * tile.model.num_states), 1)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
+from hmmfix.backend import on_cpu
+
 from .config import Architecture, Recipe
 from .dropout import dropout
 from .transformer import Weights, forward
@@ -43,7 +45,7 @@ def window_losses(
 
 def pieces_for(recipe: Recipe) -> int:
     """Return how many equal parts to cut a batch into: on a CPU, enough to keep activations in cache."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return 1
     rows = max(1, _PIECE_ELEMENTS // (recipe.architecture.context * recipe.architecture.width))
     return next(n for n in range(1, recipe.batch + 1) if recipe.batch % n == 0 and recipe.batch // n <= rows)

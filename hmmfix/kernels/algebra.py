@@ -14,9 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
+from hmmfix.backend import on_cpu
 from hmmfix.kernels.logarithm import log
+from hmmfix.sizes import pad_axes
 
 # Up to this many states, a matrix product is faster written out term by term.
 _FEW_STATES = 6
@@ -29,14 +31,20 @@ COARSE_LOG_DENSITY = 64.0
 Mixer = Callable[[Array], Array]
 
 
-def matmul_precision() -> lax.Precision | None:
-    """Return full precision, unless the user has opted for less with `jax.default_matmul_precision`."""
-    return None if jax.default_matmul_precision.value else lax.Precision.HIGHEST
-
-
 def einsum(spec: str, *operands: Any) -> Array:
-    """`jnp.einsum` without the three-digit products that GPUs use by default."""
-    return jnp.einsum(spec, *operands, precision=matmul_precision())
+    """`jnp.einsum` at full precision, unless `jax.default_matmul_precision` opts for less in float32."""
+    is_opted = jax.default_matmul_precision.value and jnp.result_type(*operands) != np.float64
+    return jnp.einsum(spec, *operands, precision=None if is_opted else lax.Precision.HIGHEST)
+
+
+def outer_sum(a: Float[Array, "... i"], b: Float[Array, "... j"]) -> Float[Array, "i j"]:
+    """Add up the outer products of rows."""
+    if on_cpu():
+        return einsum("...i,...j->ij", a, b)
+    # An accelerator takes all steps at once, which is too many for float32 and too narrow for one product.
+    a, b, size = lax.collapse(a, 0, -1), lax.collapse(b, 0, -1), max(512, 4 * b.shape[-1])
+    a, b = (pad_axes(rows, len(a) + -len(a) % size).reshape(-1, size, rows.shape[1]) for rows in (a, b))
+    return einsum("cni,cnj->cij", a, b).sum(0, dtype=jax.dtypes.canonicalize_dtype(np.float64))
 
 
 def lookup(table: Array, index: Array, axis: int = 0) -> Array:
@@ -52,6 +60,7 @@ class Algebra(ABC):
     dtype: Any
     paths_last: bool = False
     guarded: bool = False
+    fused: bool = False  # Whether the recurrences run as GPU kernels, which have no derivative.
     zero: ClassVar[float]
     one: ClassVar[float]
     # From this many states on, they fill the registers well enough, and a gather moves whole rows.
@@ -60,7 +69,7 @@ class Algebra(ABC):
     def laid_out(self, states: int, paths: int) -> Self:
         """Return this algebra in the layout that is faster for beliefs of this size."""
         is_wide = paths >= MANY_PATHS and states < self.many_states
-        return replace(self, paths_last=states <= _FEW_STATES or is_wide)
+        return replace(self, paths_last=not self.fused and (states <= _FEW_STATES or is_wide))
 
     @property
     def state_axis(self) -> int:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from hmmfix.kernels.algebra import Scaled, einsum
+from hmmfix.kernels import fused
+from hmmfix.kernels.algebra import Scaled, einsum, outer_sum
 from hmmfix.kernels.sweep import Chain
 
 
@@ -52,7 +53,13 @@ def smooth_back(chain: Chain, past: Past, future: Future) -> Posterior:
         smoothed = algebra.divide(joint, algebra.spread(algebra.total(joint)))
         return smoothed, (smoothed, ratio)
 
-    _, (smoothed, ratio) = lax.scan(retreat, future.smoothed, past, reverse=True)
+    def by_kernel() -> Any:
+        given = (chain.transition.T, future.smoothed, *past[1:], future.last_step - past.steps[0])
+        return fused.run("backward", algebra, given, past[1:])
+
+    smoothed, ratio = fused.choose(
+        algebra, by_kernel, lambda: lax.scan(retreat, future.smoothed, past, reverse=True)[1]
+    )
     return Posterior(past.steps, past.filtered, smoothed, ratio)
 
 
@@ -78,7 +85,7 @@ def transition_counts(chain: Chain, posterior: Posterior, weights: Array | None)
         filtered, ratio = algebra.arrange(posterior.filtered), algebra.arrange(posterior.ratio)
         if weights is None:
             return einsum("tni,tnj->nij", filtered, ratio) * chain.transition[None]
-        return einsum("tni,tnj->ij", filtered * weights[None, :, None], ratio) * chain.transition
+        return outer_sum(filtered * weights[None, :, None], ratio) * chain.transition
 
     def add(total: Array, step: Any) -> tuple[Array, None]:
         pairs = _pairs(chain, *step)

@@ -14,7 +14,7 @@ _MANTISSA_BITS = np.int64(52)
 
 
 def log(x: Array) -> Array:
-    """Return the logarithm of finite numbers, none of them negative."""
+    """Return the logarithm of finite numbers, none of them negative. A subnormal float64 counts as 0."""
     return _log_double(x) if x.dtype == np.float64 else jnp.log(x)
 
 
@@ -27,7 +27,7 @@ def _log_double(x: Array) -> Array:
     z = (mantissa - 1) / (mantissa + 1)
     series = functools.reduce(lambda total, power: total * (z * z) + 2 / power, range(21, 0, -2), 0 * z)
     found = exponent.astype(jnp.int32).astype(jnp.float64) * np.log(2) + z * series
-    return found + jnp.where(x == 0, -jnp.inf, 0 * x)
+    return found + jnp.where(x < np.finfo(np.float64).tiny, -jnp.inf, 0 * x)
 
 
 @_log_double.defjvp

@@ -2,15 +2,19 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from hmmfix.backend import on_cpu
+from hmmfix.kernels import fused
 from hmmfix.kernels.algebra import Algebra, lookup
 from hmmfix.kernels.sweep import Chain, step_numbers
 
 # Picking this few in turn is faster than XLA's selection, which takes one path at a time.
 _FEW_PICKS = 4
+_MOST_MOVES = 1 << 27
 
 
 def cumulative(probabilities: Float[Array, "... k"]) -> Float[Array, "... k"]:
@@ -46,7 +50,12 @@ def walk(
     first = draw(cumulative(start), jnp.arange(len(start), dtype=jnp.int32), uniform[0])
     if len(uniform) == 1:
         return first[None]
-    return jnp.concatenate([first[None], lax.scan(advance, (jnp.int32(0), first), uniform[1:])[1]])
+    if on_cpu() or stride or uniform.size * d > _MOST_MOVES:
+        return jnp.concatenate([first[None], lax.scan(advance, (jnp.int32(0), first), uniform[1:])[1]])
+    # An accelerator draws each step's move from every state at once, and composes the moves in pairs.
+    moves = draw(cdfs, lax.broadcasted_iota(jnp.int32, (*uniform.shape, d), 2), uniform[..., None])
+    moves = moves.at[0].set(first[:, None])
+    return lax.associative_scan(lambda a, b: jnp.take_along_axis(b, a, -1, mode="clip"), moves)[..., 0]
 
 
 def _first_best(algebra: Algebra, scores: Array) -> Int[Array, " paths"]:
@@ -96,4 +105,9 @@ def trace_back(
         state = jnp.where(t < lengths, state, -1)
         return state, state
 
-    return lax.scan(retreat, following, (step_numbers(filtered), filtered, uniform), reverse=True)[1]
+    def by_kernel() -> Array:
+        given = (chain.transition.T, following, filtered, lengths if uniform is None else uniform, lengths)
+        return fused.run("trace_back", algebra, given, [jax.ShapeDtypeStruct(filtered.shape[:2], "int32")])[0]
+
+    steps = (step_numbers(filtered), filtered, uniform)
+    return fused.choose(algebra, by_kernel, lambda: lax.scan(retreat, following, steps, reverse=True)[1])

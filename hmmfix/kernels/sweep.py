@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from hmmfix.kernels import fused
 from hmmfix.kernels.algebra import Algebra, MaxPlus, Mixer, Scaled
 
 
@@ -69,14 +70,17 @@ class _Flushed(NamedTuple):
     bound: Array
     peak: Array
 
-    @classmethod
-    def at_start(cls, algebra: Scaled, start: Array) -> "_Flushed":
-        bound = jnp.full_like(start, 2 * algebra.negligible / algebra.tiny**0.5)
-        return cls(bound, bound)
+    @staticmethod
+    def at_start(algebra: Scaled) -> float:
+        return 2 * algebra.negligible / algebra.tiny**0.5
+
+    @staticmethod
+    def each_product(algebra: Scaled, states: int) -> float:
+        return 4 * states * algebra.tiny**0.5
 
     def advance(self, algebra: Scaled, likelihood: Array, evidence: Array, mix: Mixer) -> "_Flushed":
         # What was dropped evolves like the belief itself, and each product may drop a little more.
-        fresh = 4 * likelihood.shape[algebra.state_axis] * algebra.tiny**0.5
+        fresh = self.each_product(algebra, likelihood.shape[algebra.state_axis])
         filtered = (self.bound * likelihood + fresh) / evidence
         return _Flushed(mix(filtered) + fresh, jnp.maximum(self.peak, filtered))
 
@@ -84,6 +88,18 @@ class _Flushed(NamedTuple):
         rounding, unit = float(np.finfo(algebra.dtype).eps), algebra.tiny**0.5
         at_end = jnp.all(self.bound <= end * (rounding / unit) + negligible / unit, algebra.state_axis)
         return at_end & (algebra.total(self.peak) <= rounding / unit)
+
+
+def _guard(algebra: Algebra) -> Scaled | None:
+    return algebra if isinstance(algebra, Scaled) and algebra.guarded else None
+
+
+def _log_of(algebra: Algebra, p: Array, evidence: Evidence, active: Array) -> Array:
+    """Return a step's term of the log-likelihood, from the total `p` of the belief times the evidence."""
+    log_p = algebra.to_log(p).astype(jnp.float64) + evidence.log_scale
+    # A gap has probability exactly 1, but the best path through it still pays for its transitions.
+    counts = active if isinstance(algebra, MaxPlus) else evidence.observed
+    return jnp.where(counts, jnp.where(algebra.is_doubtful(p), jnp.nan, log_p), 0)
 
 
 def sweep(
@@ -99,24 +115,28 @@ def sweep(
     With `resumable`, the final beliefs are those at each path's own length, and even the smallest
     of them are right in relative terms, as they must be if later evidence is to revive a state.
     """
-    algebra, mixer_after = chain.algebra, chain.mixers()
-    guard = algebra if isinstance(algebra, Scaled) and algebra.guarded else None
+    given = (chain, start, obs, lengths, keep, resumable)
+    swept, flushed = fused.choose(chain.algebra, lambda: _by_kernel(*given), lambda: _by_scan(*given))
+    if not (guard := _guard(chain.algebra)):
+        return swept
+    harmless = flushed.is_harmless(guard, swept.predicted, 0.0 if resumable else guard.negligible)
+    return swept._replace(log_likelihood=jnp.where(harmless, swept.log_likelihood, jnp.nan))
+
+
+def _by_scan(chain: Chain, start: Array, obs: Array, lengths: Array, keep: Any, resumable: bool) -> Any:
+    algebra, mixer_after, guard = chain.algebra, chain.mixers(), _guard(chain.algebra)
 
     def advance(carry: Any, step: Any) -> Any:
         (total, before), (t, x) = carry, step
         nu, flushed, _ = before
-        mix = mixer_after(t)
-        e, log_scale, observed = chain.evidence(x)
-        joint = algebra.times(nu, e)
+        mix, evidence = mixer_after(t), chain.evidence(x)
+        joint = algebra.times(nu, evidence.likelihood)
         p = algebra.total(joint)
         filtered = algebra.divide(joint, algebra.spread(p))
         predicted = mix(filtered)
-
-        log_p = jnp.where(algebra.is_doubtful(p), jnp.nan, algebra.to_log(p).astype(total.dtype) + log_scale)
+        log_p = _log_of(algebra, p, evidence, t < lengths)
         if guard:
-            flushed = flushed.advance(guard, e, algebra.spread(p), mix)
-        # A gap has probability exactly 1, but the best path through it still pays for its transitions.
-        log_p = jnp.where(t < lengths if isinstance(algebra, MaxPlus) else observed, log_p, 0)
+            flushed = flushed.advance(guard, evidence.likelihood, algebra.spread(p), mix)
 
         after = (predicted, flushed, filtered if resumable else None)
         if resumable:
@@ -124,10 +144,35 @@ def sweep(
             after = jax.tree.map(lambda new, old: jnp.where(active, new, old), after, before)
         return (total + log_p, after), keep(Step(filtered, predicted, log_p, t < lengths))
 
-    beliefs: Any = (start, _Flushed.at_start(guard, start) if guard else None, start if resumable else None)
-    carry = (jnp.zeros(len(lengths), jnp.float64), beliefs)
+    unharmed = _Flushed(*[jnp.full_like(start, _Flushed.at_start(guard))] * 2) if guard else None
+    carry: Any = (jnp.zeros(len(lengths), jnp.float64), (start, unharmed, start if resumable else None))
     (total, (end, flushed, last)), kept = lax.scan(advance, carry, (step_numbers(obs), obs))
-    if guard:
-        harmless = flushed.is_harmless(guard, end, 0.0 if resumable else guard.negligible)
-        total = jnp.where(harmless, total, jnp.nan)
-    return Swept(total, end, last, kept)
+    return Swept(total, end, last, kept), flushed
+
+
+def _by_kernel(chain: Chain, start: Array, obs: Array, lengths: Array, keep: Any, resumable: bool) -> Any:
+    """Leave only the recurrence to the kernel, and do the rest for all steps at once."""
+    algebra, guard, (steps, paths) = chain.algebra, _guard(chain.algebra), obs.shape[:2]
+    evidence = jax.tree.map(
+        lambda part: part.reshape(steps, paths, *part.shape[1:]) if jnp.ndim(part) else part,
+        chain.evidence(lax.collapse(obs, 0, 2)),
+    )
+    likelihood, stops = evidence.likelihood, lengths if resumable else jnp.full_like(lengths, steps)
+    filtered, predicted, p, *flushed = fused.run(
+        "forward",
+        algebra,
+        (chain.transition, start, likelihood, stops),
+        (likelihood, likelihood, likelihood[..., 0], start, start),
+        BOUND=_Flushed.at_start(guard) if guard else 0,
+        FRESH=_Flushed.each_product(guard, start.shape[1]) if guard else 0,
+    )
+    active = step_numbers(obs)[:, None] < lengths[None]
+    log_p = _log_of(algebra, p, evidence, active)
+
+    def at_length(beliefs: Array) -> Array:
+        reached = beliefs[jnp.clip(lengths - 1, 0, steps - 1), jnp.arange(paths)]
+        return jnp.where(lengths[:, None] > 0, reached, start)
+
+    end, last = (at_length(predicted), at_length(filtered)) if resumable else (predicted[-1], None)
+    kept = jax.vmap(keep)(Step(filtered, predicted, log_p, active))
+    return Swept(log_p.sum(0), end, last, kept), _Flushed(*flushed) if guard else None

@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from hmmfix import parameters
+from hmmfix.backend import on_cpu
 from hmmfix.engine import plan, verbs
 from hmmfix.kernels.algebra import Scaled
 from hmmfix.learn import families
@@ -61,13 +62,16 @@ class Schedule:
         problem, d = self.problem, self.states
         is_single = problem.is_symbolic and d > MANY_STATES and problem.template.dtype == np.float32
         is_single &= not self.is_given and windows.size >= 4 * _MINI_BATCH
-        algebra = Scaled(np.dtype("f4" if is_single else "f8"), guarded=self._is_sparse)
+        algebra = plan.fuse(
+            Scaled(np.dtype("f4" if is_single else "f8"), guarded=self._is_sparse), problem.base
+        )
         count, length = windows.values.shape[:2]
         # Noise helps many states out of local optima, so their tile is also a small mini-batch.
         steps = (2048 if d <= 128 else 4096) if d > MANY_STATES else 16384 if d > 8 else 32768
-        most = min(steps // length, 256) * (1 if plan.on_cpu() else 16)
+        most = min(steps // length, 256) * (1 if on_cpu() or d > MANY_STATES else 64)
         rows = round_up(-(-count // -(-count // most)), 4)
-        lanes = 1 if self.is_given else int(np.clip(round_up(128 // (rows * d)), 1, 16))
+        width = 128 if on_cpu() or d > MANY_STATES else (1 << 24) // length
+        lanes = 1 if self.is_given else int(np.clip(round_up(width // (rows * d)), 1, 16))
         verb = verbs.Gradient() if problem.by_gradient else verbs.Expect()
         # Messages settle slowly, if ever, in a chain that need not forget.
         is_exact = self._is_sparse and bool(windows.continues.any())

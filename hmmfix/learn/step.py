@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hmmfix import engine, parameters
+from hmmfix import backend, engine, parameters
 from hmmfix.emissions import Emission, Gaussian
 from hmmfix.engine import verbs
 from hmmfix.engine.tile import Tile
@@ -76,7 +76,7 @@ def em_step(model: HMM, obs: Any, lengths: Any = None) -> Stepped:
     log_likelihoods, counts = exact_counts(_ExpectCentred(), model, batch)
     if is_traced(counts):
         return Stepped(_maximise(model, counts), jnp.sum(log_likelihoods))
-    with jax.core.eval_context(), jax.enable_x64(True):
+    with backend.eagerly():
         improved = _maximise(model, counts)
     for part in families.gaussians(improved.emission):
         part.check_covariances(np.asarray(part.covariances))

@@ -1,0 +1,46 @@
+"""Running a verb on concrete values on an accelerator or a mesh, with each rung a program of its own."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from hmmfix import backend
+from hmmfix.engine import ladder, mesh
+from hmmfix.engine.staged import Staged
+from hmmfix.engine.tile import Result, Rows, Verb
+from hmmfix.model import HMM
+from hmmfix.sizes import padded_length, round_up
+
+_pad = jax.jit(Rows.padded, static_argnums=(1, 2))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _climb(verb: Verb, rung: ladder.Rung, model: HMM, rows: Rows) -> Result:
+    return mesh.share(lambda model, rows: ladder.climb(Staged(), verb, model, rung, rows), model, rows)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _cut(by_step: Any, count: int, extra: int) -> Any:
+    return jax.tree.map(lambda a: lax.slice_in_dim(a[:count], 0, a.shape[1] - extra, axis=1), by_step)
+
+
+def solve(verb: Verb, model: HMM, rows: Rows) -> Result:
+    """Pad to one of a few shapes, and fetch only the small results."""
+    count, steps = rows.values.shape[:2]
+    shape = (round_up(count, 4), padded_length(steps, count, model.num_states))
+    with backend.eagerly():
+        if is_padded := shape != (count, steps):
+            rows = rows.padded(*shape) if isinstance(rows.values, np.ndarray) else _pad(rows, *shape)
+        for rung in ladder.rungs(verb, model, *shape, concrete=True):
+            result = _climb(verb, rung, model, rows)
+            by_step = result.by_step
+            if is_padded and by_step is not None:
+                by_step = _cut(by_step, count, shape[1] - steps)
+            small = jax.device_get(result._replace(by_step=None))
+            if ladder.is_settled(small):
+                break
+    by_row = jax.tree.map(lambda array: array[:count], small._replace(totals=None))
+    return by_row._replace(by_step=by_step, totals=small.totals)

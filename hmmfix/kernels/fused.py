@@ -1,0 +1,82 @@
+"""Running a recurrence as one GPU kernel, where a scan would launch several for each step."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array
+
+from hmmfix import backend
+from hmmfix.kernels.algebra import Algebra, MaxPlus, Scaled
+from hmmfix.sizes import round_up
+
+T = TypeVar("T")
+
+# The transition matrix lives in registers.
+MOST_STATES = 128
+_STEPS_FETCHED_AHEAD = 6
+
+
+@functools.cache
+def _is_installed() -> bool:
+    return importlib.util.find_spec("jax_triton") is not None
+
+
+def is_available(states: int) -> bool:
+    return states <= MOST_STATES and backend.platform() == "gpu" and _is_installed()
+
+
+def choose(algebra: Algebra, by_kernel: Callable[[], T], by_scan: Callable[[], T]) -> T:
+    """Use the kernel if the algebra asks for it and the arrays turn out to lie on an NVIDIA GPU."""
+    return lax.platform_dependent(cuda=by_kernel, default=by_scan) if algebra.fused else by_scan()
+
+
+def _shape_of_program(width: int, itemsize: int) -> tuple[int, int]:
+    """Return a program's paths and warps: a thread for each belief, and few of the matrix's numbers each."""
+    return max(32 // width, 1), max(width * width * itemsize // 8192, 1)
+
+
+def _call(name: str, arrays: tuple[Array, ...], sizes: tuple[int, int], **options: Any) -> Any:
+    import jax_triton
+
+    from hmmfix.kernels import triton_loops
+
+    return jax_triton.triton_call(*arrays, *sizes, kernel=getattr(triton_loops, name), name=name, **options)
+
+
+def run(name: str, algebra: Algebra, arrays: tuple[Array, ...], outputs: Any, **constants: Any) -> Any:
+    """Run a program of `triton_loops`, whose third array is `[T, paths, d]`, for results like `outputs`.
+
+    It can be mapped over, but not differentiated.
+    """
+    steps, paths, states = arrays[2].shape
+    width = round_up(states)
+    each, warps = _shape_of_program(width, np.dtype(algebra.dtype).itemsize)
+    kind = "plain" if isinstance(algebra, Scaled) else "max" if isinstance(algebra, MaxPlus) else "log"
+    constants |= {"SUM": kind, "TINY": float(np.finfo(algebra.dtype).tiny), "D": states, "WIDTH": width}
+    constants |= {"PATHS": each, "AHEAD": _STEPS_FETCHED_AHEAD}
+    shapes = [(output.shape, output.dtype) for output in outputs]
+
+    @custom_vmap
+    def for_each_model(*arrays: Array) -> Any:
+        models = len(arrays[0])
+        like = [jax.ShapeDtypeStruct((models, *shape), dtype) for shape, dtype in shapes]
+        grid = (-(-paths // each), models)
+        return _call(name, arrays, (steps, paths), out_type=like, grid=grid, num_warps=warps, **constants)
+
+    @for_each_model.def_vmap
+    def as_more_models(size: int, is_batched: Any, *arrays: Array) -> Any:
+        whole = (
+            array if has_axis else jnp.broadcast_to(array, (size, *array.shape))
+            for array, has_axis in zip(arrays, is_batched, strict=True)
+        )
+        found = for_each_model(*(lax.collapse(array, 0, 2) for array in whole))
+        return [array.reshape(size, -1, *array.shape[1:]) for array in found], [True] * len(found)
+
+    return tuple(array[0] for array in for_each_model(*(array[None] for array in arrays)))
