@@ -27,6 +27,8 @@ def read(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
     cells = _parquet(source) if source.signature == b"PAR1" else delimited.read(source, wanted)
     reading = _with_columns_found(source, cells, reading)
     observed = reading.columns or ()
+    if not cells.separator:
+        _require_utf8(source, cells.table, (*observed, reading.group, reading.order_by))
     cells = _without_blank_rows(cells, observed)
     if not len(cells.table):
         raise ValueError(f"{source.name} has no rows below its header")
@@ -78,7 +80,20 @@ def _parquet(source: Source) -> Cells:
             table = pyarrow.parquet.ParquetFile(pa.BufferReader(file.read())).read()
         except (pa.ArrowException, OSError) as error:
             raise ValueError(f"{source.name} is damaged or is not Parquet ({error})") from error
+    for index, field in enumerate(table.schema):
+        if pa.types.is_string_view(field.type):  # Arrow cannot pick rows from one.
+            table = table.set_column(index, field.name, table[index].cast(pa.large_string()))
     return Cells(table, lambda row: f"{source.name}, row {row + 1}")
+
+
+def _require_utf8(source: Source, table: Any, used: Sequence[str | None]) -> None:
+    """Parquet's reader does not check its strings. Bytes need be text only in a column that is used."""
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        is_read_as_text = name in used and "binary" in str(column.type)
+        try:
+            (column.cast(pa.large_string()) if is_read_as_text else column).validate(full=True)
+        except pa.ArrowInvalid as error:
+            raise ValueError(f"{source.name}: the column {name!r} is not UTF-8 text ({error})") from error
 
 
 def _is_empty(cells: Any) -> np.ndarray:
@@ -183,7 +198,7 @@ def _refuse_newest_first(source: Source, cells: Cells, rows: np.ndarray) -> None
 
 def _groups(cells: Any, place: parse.Place) -> tuple[list[str], np.ndarray]:
     """Return the names of the groups, in the order in which they first appear, and each row's group."""
-    encoded = parse.trimmed(cells).dictionary_encode()
+    encoded = parse.trimmed(cells, ["nan"] if parse.is_number_type(cells) else []).dictionary_encode()
     if encoded.null_count:
         row = int(parse.holds(encoded.is_null()).argmax())
         raise ValueError(f"{place(row)}: the cell is empty, so the row belongs to no sequence")

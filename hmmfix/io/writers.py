@@ -108,7 +108,11 @@ def _delimited(table: Any, separator: str) -> bytes:
     import pyarrow as pa
     import pyarrow.csv
 
-    table = pa.table([_inert(column) for column in table.columns], table.column_names)
+    for index, name in enumerate(table.column_names):
+        try:
+            table = table.set_column(index, name, _inert(table[index]))
+        except pa.ArrowInvalid as error:
+            raise ValueError(f"the column {name!r} is not UTF-8 text: write to a .parquet file") from error
 
     def render(quoting: str) -> bytes:
         buffer = pa.BufferOutputStream()

@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 
 import hmmfix as hf
+from hmmfix.io import results, writers
 
 CLEAN = """day,user id,value,event
 2024-02-03,b,-0.75,open
@@ -200,3 +201,38 @@ def test_a_year_whose_century_is_in_doubt_is_refused(tmp_path, days):
     (tmp_path / "t.csv").write_text("date,level\n" + "".join(f"{day},1.5\n" for day in days))
     with pytest.raises(ValueError, match="four"):
         hf.read_table(tmp_path / "t.csv", "level", order_by="date")
+
+
+@pytest.fixture
+def parquet(tmp_path):
+    def read(table, **settings):
+        pyarrow.parquet.write_table(pa.table(table), tmp_path / "t.parquet")
+        return hf.read_table(tmp_path / "t.parquet", **settings)
+
+    return read
+
+
+LATIN = pa.array([b"caf\xe9", b"tea", b"tea"])
+
+
+@pytest.mark.parametrize("cells", [LATIN, LATIN.view(pa.string()), LATIN.dictionary_encode()])
+@pytest.mark.parametrize("use", ["columns", "group", "order_by"])
+def test_a_parquet_column_that_is_not_utf8_is_named(parquet, cells, use):
+    with pytest.raises(ValueError, match=r"t\.parquet: the column 'y' is not UTF-8"):
+        parquet({"x": [1.5, 2, 3], "y": cells}, **{use: "y"})
+
+
+def test_unused_bytes_in_parquet_are_refused_only_when_written_as_text(parquet, tmp_path):
+    data = parquet({"x": [1.5, 2, 3], "id": LATIN}, columns="x")
+    writers.write_table(tmp_path / "out.parquet", results.by_step(data, {}))
+    with pytest.raises(ValueError, match="'id' is not UTF-8 text: write to a"):
+        writers.write_table(tmp_path / "out.csv", results.by_step(data, {}))
+
+
+def test_parquet_string_views_are_labels(parquet):
+    assert_sequences(parquet({"x": pa.array(["a", "b", "a"], pa.string_view())}), [["a", "b", "a"]])
+
+
+def test_a_key_of_nan_is_no_group(parquet):
+    with pytest.raises(ValueError, match="row 2, column 'id': the cell is empty"):
+        parquet({"id": [1, np.nan, 1], "x": [1.5, 2, 3]}, group="id")
