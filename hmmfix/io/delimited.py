@@ -93,6 +93,13 @@ def _names(source: Source, header: _Row, wanted: Sequence[str]) -> tuple[list[st
     return [f"column{index + 1}" for index in range(len(names))], False
 
 
+def _without_padding(body: str, separator: str) -> str:
+    """Spreadsheets write rows of empty cells below the data, wherever a cell was once used."""
+    filled = len(body.rstrip(separator + "\n "))
+    end = body.find("\n", filled) if filled else 0
+    return body if end < 0 else body[:end]
+
+
 def read(source: Source, wanted: Sequence[str]) -> Cells:
     """Read every cell below the header, as text."""
     text = source.text().rstrip("\n ")
@@ -102,7 +109,7 @@ def read(source: Source, wanted: Sequence[str]) -> Cells:
     separator, header = found
     names, has_header = _names(source, header, wanted)
     skipped = header.stop if has_header else header.start
-    body = "".join(text.split("\n", skipped)[skipped:])
+    body = _without_padding("".join(text.split("\n", skipped)[skipped:]), separator)
     if not body:
         raise ValueError(f"{source.name} has no rows below its header")
     first = next(_rows(body[:HEAD_SIZE], separator))

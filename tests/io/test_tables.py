@@ -236,3 +236,7 @@ def test_parquet_string_views_are_labels(parquet):
 def test_a_key_of_nan_is_no_group(parquet):
     with pytest.raises(ValueError, match="row 2, column 'id': the cell is empty"):
         parquet({"id": [1, np.nan, 1], "x": [1.5, 2, 3]}, group="id")
+
+
+def test_empty_rows_below_a_table_with_no_keys_are_no_steps(read):
+    assert_sequences(read("x,y\n1,2\n3,\n,\n,\n", ["x", "y"]), [[[1, 2], [3, np.nan]]])
