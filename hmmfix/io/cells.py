@@ -111,6 +111,15 @@ def _refuse_doubtful_gaps(cells: Any, place: Place) -> None:
         )
 
 
+def hints_at_thousands(cells: Any) -> bool:
+    """Tell whether 1.200 stands beside 14: with decimal points they would be 1.2 and 14, or 14.000."""
+    sample = pc.utf8_trim_whitespace(cells[:4096])
+    return all(
+        holds(pc.match_substring_regex(sample, rf"^[+-]?[1-9]\d{{0,2}}{ending}$")).any()
+        for ending in (r"\.\d\d0", "")
+    )
+
+
 def numbers(cells: Any, decimal: Decimal | None, place: Place, doubt: bool = False) -> np.ndarray:
     """Return `trimmed` cells as floats, or name the first that is no number or could be two."""
     if decimal == "." or (decimal is None and not doubt):

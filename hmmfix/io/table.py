@@ -53,7 +53,10 @@ def read(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
     columns = []
     for name, kind in zip(observed, for_each_column(kinds, len(observed), source), strict=True):
         found, place = cells_of(name)
-        column = parse.column(name, found, kind, reading, place, doubt=cells.separator == ";")
+        doubt = cells.separator == ";" or (
+            cells.separator not in ("", ",") and parse.hints_at_thousands(found)
+        )
+        column = parse.column(name, found, kind, reading, place, doubt)
         columns.append(column._replace(values=column.values[rows]))
     notes = [_near_twins(column.name, column.alphabet.labels) for column in columns if column.alphabet]
     notes.append(_near_twins(reading.group or "", names))
@@ -214,7 +217,7 @@ def _near_twins(column: str, labels: Sequence[str]) -> str | None:
     """Point out two labels that may be one, typed in two ways."""
     seen: dict[str, str] = {}
     for label in labels:
-        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0") or label
+        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0").strip('"') or label
         if (twin := seen.setdefault(key, label)) != label:
             return f"the column {column!r} has both {twin!r} and {label!r}, which count as different"
     return None

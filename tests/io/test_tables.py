@@ -240,3 +240,16 @@ def test_a_key_of_nan_is_no_group(parquet):
 
 def test_empty_rows_below_a_table_with_no_keys_are_no_steps(read):
     assert_sequences(read("x,y\n1,2\n3,\n,\n,\n", ["x", "y"]), [[[1, 2], [3, np.nan]]])
+
+
+@pytest.mark.parametrize("layout", ["x\n{}\n{}\n", "x\ty\n{}\ta\n{}\tb\n"])
+def test_points_between_thousands_do_not_pass_for_decimal_points(read, layout):
+    with pytest.raises(ValueError, match=r"'1\.200' may be 1\.200 or 1200"):
+        read(layout.format("1.200", "14"), "x")
+    assert_sequences(read(layout.format("1.200", "14"), "x", decimal=","), [[1200, 14]])
+    assert_sequences(read(layout.format("1.200", "14.000"), "x"), [[1.2, 14]])
+    assert_sequences(read(layout.format("1.125", "14"), "x"), [[1.125, 14]])
+
+
+def test_quotes_that_a_space_left_in_a_label_are_pointed_out(read):
+    assert """'"a"' and 'a'""" in read('x, y\n1, "a"\n2, a\n', "y").notes[0]
