@@ -17,6 +17,7 @@ from hmmfix.io.table import for_each_column
 _COMMENT = re.compile(r"(?m)^#(?!N/A|[A-Z/0]+[!?]).*")
 # Marks at the end of a line are a spreadsheet's padding, so a value must follow.
 _EMPTY_ENTRY = re.compile(r"([,;])[ \t]*(?=\1[,; \t]{0,999}[^,;\s])")
+_NEXT_LIST = re.compile(r"\][, \t]*\[")
 
 
 def _column_names(width: int) -> list[str]:
@@ -26,8 +27,15 @@ def _column_names(width: int) -> list[str]:
 def read_list(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
     text = source.text()
     text = _COMMENT.sub("", text) if "#" in text else text
+    if reading.lines is not False and "]" in text and (joined := _NEXT_LIST.search(text)):
+        line = text.count("\n", 0, joined.start()) + 1
+        raise ValueError(
+            f"{source.name}, line {line}: it has several lists; put each on a line of its own, "
+            "or pass --whole if they are one series"
+        )
     separator = _separator(source, text, reading)
-    tokens, counts = cells.split(_EMPTY_ENTRY.sub(r"\1 NaN", text), separator)
+    text = _EMPTY_ENTRY.sub(r"\1 NaN", text) if "," in text or ";" in text else text
+    tokens, counts = cells.split(text, separator)
     line_of_token = np.repeat(np.arange(1, len(counts) + 1), counts)
     lines = np.flatnonzero(counts)
     counts, width = counts[lines], 1
@@ -81,7 +89,7 @@ def read_npy(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset
     if array.dtype.kind not in "biufU" or not 1 <= array.ndim <= 3 or not array.size:
         raise ValueError(f"{source.name} holds {array.dtype} of shape {array.shape}, which is no sequence")
     if array.ndim == 2 and array.shape[1] > 1 and not reading.lines and reading.vectors is None:
-        if array.dtype.kind != "f":
+        if array.dtype.kind != "f" or len(array) == 1:
             raise ValueError(
                 f"{source.name} has shape {array.shape}; pass --lines if each row is a sequence, "
                 "or --vectors if each row is one observation"

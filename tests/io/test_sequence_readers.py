@@ -171,3 +171,19 @@ def test_reading_a_text_loads_no_heavy_library(file):
 def test_an_empty_entry_in_a_list_is_a_missing_step(tmp_path, text):
     (tmp_path / "list.txt").write_text(text)
     np.testing.assert_array_equal(hf.read_numbers(tmp_path / "list.txt").sequences[0], [4, np.nan, np.nan, 6])
+
+
+def test_lists_on_one_line_are_not_run_together(file):
+    path = file("[[1, 2], [3, 4]]")
+    for settings in ({}, {"lines": True}, {"vectors": True}):
+        with pytest.raises(ValueError, match="line 1: it has several lists"):
+            hf.read_numbers(path, **settings)
+    assert lists(hf.read_numbers(path, lines=False)) == [[1, 2, 3, 4]]
+    assert lists(hf.read_numbers(file("[[1, 2],\n [3, 4]]"), lines=True)) == [[1, 2], [3, 4]]
+
+
+def test_one_row_of_reals_is_not_taken_for_one_step(tmp_path):
+    np.save(tmp_path / "x.npy", [[0.5, 1.5, 2.5]])
+    with pytest.raises(ValueError, match="--lines"):
+        hf.read_npy(tmp_path / "x.npy")
+    assert lists(hf.read_npy(tmp_path / "x.npy", lines=True)) == [[0.5, 1.5, 2.5]]
