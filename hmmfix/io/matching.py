@@ -1,6 +1,7 @@
 """Matching a file's columns with what a model takes."""
 
 import math
+import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -80,7 +81,9 @@ def _in_alphabet(data: Dataset, column: Column, alphabet: Alphabet, unknown_as_m
     assert column.alphabet is not None
     if column.alphabet.labels == alphabet.labels:
         return column
-    labels = column.alphabet.labels
+    # The readers compose accents, which a model made in Python or by hand may have apart.
+    spelled = {unicodedata.normalize("NFC", label): label for label in alphabet.labels}
+    labels = [label if label in alphabet else spelled.get(label, label) for label in column.alphabet.labels]
     is_unknown = np.array([label not in alphabet and alphabet.unknown is None for label in labels], bool)
     if (
         is_unknown.any()

@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import sys
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -74,6 +75,15 @@ class Source:
         with self.lines() as file:
             return file.read()
 
+    def prose(self) -> str:
+        """Return text to model, with an accent as one character whether typed on macOS or elsewhere."""
+        text = self.text()
+        if "\0" in text:
+            raise ValueError(
+                f"{self.name} holds NUL bytes: if it is text, name its --encoding, such as utf-16-le"
+            )
+        return unicodedata.normalize("NFC", text)
+
     @cached_property
     def signature(self) -> bytes:
         """The first bytes, by which binary formats name themselves."""
@@ -89,4 +99,4 @@ class Source:
 
 def read_string(path: PathLike, encoding: str | None = None) -> str:
     """Return the whole text of a file, or of standard input for "-"."""
-    return Source(path, encoding).text()
+    return Source(path, encoding).prose()

@@ -1,6 +1,5 @@
 """Text, by character or by word, whole or one sequence a line."""
 
-import unicodedata
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +11,7 @@ from hmmfix.io.source import Source
 
 
 def read(source: Source, reading: Reading) -> Dataset:
-    # An accent is one character whether it was typed on macOS or elsewhere.
-    text = unicodedata.normalize("NFC", source.text())
-    if "\0" in text:
-        raise ValueError(
-            f"{source.name} holds NUL bytes: if it is text, name its --encoding, such as utf-16-le"
-        )
-    column, lengths = (_words if reading.words else _characters)(text, bool(reading.lines))
+    column, lengths = (_words if reading.words else _characters)(source.prose(), bool(reading.lines))
     filled = np.flatnonzero(lengths)
     names = (filled + 1).astype(str).tolist() if reading.lines else [source.stem]
     reading = replace(reading, format="text", words=bool(reading.words), lines=bool(reading.lines))

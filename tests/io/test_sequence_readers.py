@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hmmfix as hf
+from hmmfix.io.source import read_string
 from tests.reference import shared
 
 
@@ -39,6 +40,7 @@ SAVED_AS = {
 def test_a_text_reads_the_same_however_it_was_saved(file, form):
     path = file(SAVED_AS[form](TEXT))
     assert lists(hf.read_data(path)) == [list(TEXT)]
+    assert read_string(path) == TEXT
     assert lists(hf.read_text(path, words=True)) == [TEXT.split()]
     assert lists(hf.read_text(path, lines=True)) == [list("Zoë's cat"), list("sat  down")]
     by_line = hf.read_text(path, words=True, lines=True)
@@ -54,6 +56,8 @@ def test_another_encoding_must_be_named(file, encoding):
     path = file(TEXT.encode(encoding))
     with pytest.raises(ValueError, match="--encoding"):
         hf.read_data(path)
+    with pytest.raises(ValueError, match="--encoding"):
+        read_string(path)
     assert lists(hf.read_text(path, encoding=encoding)) == [list(TEXT)]
 
 
@@ -187,3 +191,8 @@ def test_one_row_of_reals_is_not_taken_for_one_step(tmp_path):
     with pytest.raises(ValueError, match="--lines"):
         hf.read_npy(tmp_path / "x.npy")
     assert lists(hf.read_npy(tmp_path / "x.npy", lines=True)) == [[0.5, 1.5, 2.5]]
+
+
+def test_utf16_that_also_decodes_as_utf8_is_no_text_to_train_on(file):
+    with pytest.raises(ValueError, match="NUL bytes"):
+        read_string(file("plain".encode("utf-16-le")))

@@ -253,3 +253,8 @@ def test_points_between_thousands_do_not_pass_for_decimal_points(read, layout):
 
 def test_quotes_that_a_space_left_in_a_label_are_pointed_out(read):
     assert """'"a"' and 'a'""" in read('x, y\n1, "a"\n2, a\n', "y").notes[0]
+
+
+def test_a_models_decomposed_accents_match_a_files(read):
+    model = hf.HMM([1], [[1]], hf.Categorical([[0.5, 0.5]], ["tea", "cafe\u0301"]))
+    assert read("x\ncafe\u0301\ntea\ncaf\u00e9\n", "x").encode(model)[0].tolist() == [1, 0, 1]
