@@ -51,9 +51,7 @@ def check_outputs(
         require_writable(path)
 
 
-def tell_what_was_read(data: Dataset, num_observations: int | None = None) -> None:
-    if num_observations is None:
-        num_observations = data.num_observations
+def tell_what_was_read(data: Dataset, num_observations: int) -> None:
     columns = [
         f"{column.name} ({counted(len(column.alphabet), 'symbol') if column.alphabet else 'numbers'})"
         for column in data.columns

@@ -169,7 +169,7 @@ def fit(
         if dataset.alphabet is None:
             raise ValueError("--vocabulary is for a single column of labels or words")
         dataset = dataset.with_commonest(vocabulary)
-    tell_what_was_read(dataset)
+    tell_what_was_read(dataset, dataset.num_observations)
 
     options: dict[str, Any] = dict(method=method, seed=seed, starts=starts, max_iterations=max_iterations)
     options |= dict(layers=layers, polish=polish, components=components, checkpoint=checkpoint)

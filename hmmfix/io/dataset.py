@@ -139,11 +139,11 @@ class Dataset:
         """Limit each column of labels to its `count` commonest."""
         return replace(self, columns=tuple(column.commonest(count) for column in self.columns))
 
-    def keys(self, steps: slice) -> list[Any] | None:
-        """Return what the rows were ordered by at these steps, as the file has it."""
+    def keys(self, steps: slice) -> Any:
+        """Return what any rows were ordered by at these steps, as Arrow's cells, which print as text."""
         if self.rows is None or not self.reading.order_by:
             return None
-        return self.rows.table[self.reading.order_by].take(self.rows.by_step[steps]).to_pylist()
+        return self.rows.table[self.reading.order_by].take(self.rows.by_step[steps])
 
     def place(self, step: int) -> str:
         """Say where in the file a step is."""

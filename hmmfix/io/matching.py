@@ -27,6 +27,7 @@ class Matched(NamedTuple):
 
     @property
     def num_observations(self) -> int:
+        """Fewer than the dataset's, if unknown symbols or -1 were taken as missing."""
         return int(np.count_nonzero(self.is_observed))
 
 

@@ -7,9 +7,9 @@ from matplotlib.ticker import MaxNLocator
 from hmmfix.probes.regression import BeliefProbe
 from hmmfix.probes.signals import Readings
 
+from .labels import Decode, token_labels
 from .signed_image import signed_image
 from .style import PALETTE, SEQUENTIAL, new_figure
-from .token_labels import Decode, token_labels
 
 _POINTS_SHOWN = 20_000
 

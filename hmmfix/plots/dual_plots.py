@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from hmmfix.dual.explanation import Explanation
 from hmmfix.dual.iteration import Iterated
-from hmmfix.plots.sequence_plots import plain_label
+from hmmfix.plots.labels import plain_label
 from hmmfix.plots.signed_image import signed_image
 from hmmfix.plots.style import DIVERGING, new_figure
 

@@ -8,8 +8,8 @@ from matplotlib.ticker import MaxNLocator
 
 from hmmfix.probes.logit_lens import Lens
 
+from .labels import Decode, token_labels
 from .style import SEQUENTIAL, new_figure
-from .token_labels import Decode, token_labels
 
 _TOKENS_SHOWN = 10
 _LEAST_PROBABILITY = 1e-5

@@ -11,7 +11,8 @@ from matplotlib.ticker import MaxNLocator
 
 from hmmfix.io.summary import Profile, profiles
 from hmmfix.model import HMM
-from hmmfix.plots.sequence_plots import plain_label, state_colours
+from hmmfix.plots.labels import plain_label
+from hmmfix.plots.sequence_plots import state_colours
 from hmmfix.plots.style import PALETTE, SEQUENTIAL, new_figure
 
 _MOST_SYMBOLS = 36

@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from hmmfix.alphabet import Alphabet
-from hmmfix.io.safe_text import visible
+from hmmfix.plots.labels import plain_label
 from hmmfix.plots.style import PALETTE, SEQUENTIAL, new_figure
 
 _BINS = 2000
@@ -20,11 +20,6 @@ _SPELLED_OUT = 100
 _MOST_SYMBOLS = 4
 _MOST_COLUMNS = 6
 _SHADE = 0.35
-
-
-def plain_label(text: str, longest: int = 24) -> str:
-    """Return users' text so that matplotlib shows it and does not read it as mathematics."""
-    return visible(text, longest).replace("$", r"\$")
 
 
 def state_colours(count: int) -> np.ndarray:

@@ -8,9 +8,9 @@ from hmmfix.probes.correlations import cross_terms
 from hmmfix.probes.wave_summary import Waves
 from hmmfix.probes.waveforms import layer_similarity
 
+from .labels import Decode, token_labels
 from .signed_image import signed_image
 from .style import PALETTE, SEQUENTIAL, new_figure
-from .token_labels import Decode, token_labels
 
 _POSITIONS_SHOWN = 48
 _TOKENS_SHOWN = 16

@@ -68,3 +68,10 @@ def test_a_history_has_a_line_for_each_phase():
 def test_a_batch_is_refused():
     with pytest.raises(ValueError, match="one sequence"):
         plots.plot_states(np.zeros((2, 5)), np.zeros((2, 5), int))
+
+
+def test_a_tables_keys_label_the_steps(tmp_path):
+    (tmp_path / "t.csv").write_text("day,x\n2025-03-02,2.5\n2025-03-01,1.5\n")
+    data = hf.read_table(tmp_path / "t.csv", order_by="day")
+    (axis,) = plots.plot_states(data.sequences[0], [0, 1], keys=data.keys(slice(None))).axes
+    assert [label.get_text() for label in axis.get_xticklabels()] == ["2025-03-01", "2025-03-02"]
