@@ -147,9 +147,13 @@ def fit(
         Literal["bic", "aic", "held-out"], Option(help="How to compare numbers of states.")
     ] = "bic",
     starts: Annotated[int | None, Option(min=1, help="How many starting points to try.")] = None,
-    max_iterations: Annotated[int | None, Option(min=1, help="Stop after this many.")] = None,
+    max_iterations: Annotated[
+        int | None, Option(min=1, help="The most updates of a start in each phase.")
+    ] = None,
     layers: Annotated[int | None, Option(min=1, help="Layers of N, for --method unrolled.")] = None,
-    polish: Annotated[bool, Option(help="End an unrolled fit on the exact likelihood.")] = True,
+    polish: Annotated[
+        bool, Option(help="End a stepwise, gradient or unrolled fit on all the data, exactly.")
+    ] = True,
     components: Annotated[int | None, Option(min=1, help="Gaussians in each state of a mixture.")] = None,
     vocabulary: Annotated[
         int | None, Option(min=1, help="Keep this many commonest labels, and one for all others.")
