@@ -168,7 +168,7 @@ def as_batch(obs: Any, lengths: Any, emission: Emission) -> Batch:
 def _from_distinct_labels(column: Any, emission: Emission) -> np.ndarray | None:
     """Encode a pandas column of the model's own labels without making a Python string of each."""
     alphabet = getattr(emission, "alphabet", None)
-    if alphabet is None or not len(column) or not isinstance(next(iter(column)), str):
+    if alphabet is None or not len(column) or not isinstance(next(iter(column.take([0]))), str):
         return None
     codes, labels = column.factorize()
     is_known = all(label in alphabet for label in labels)

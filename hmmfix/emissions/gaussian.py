@@ -1,5 +1,6 @@
 """Real numbers and vectors."""
 
+import functools
 import math
 from typing import Any, Self
 
@@ -17,6 +18,8 @@ from hmmfix.kernels.algebra import einsum
 from hmmfix.pytree import is_traced
 
 LOG_2PI = math.log(2 * math.pi)
+# Up to this many, whitening is faster term by term than as a matrix product for each state.
+_FEW_COLUMNS = 4
 
 
 class Gaussian(Emission):
@@ -84,10 +87,10 @@ class Gaussian(Emission):
             return jnp.broadcast_to(self.covariances, (self.num_states, *self.covariances.shape))
         return self.covariances
 
-    def deviations(self, x: Array) -> Float[Array, "n d D"]:
+    def _deviations(self, x: Float[Array, "n D"]) -> Float[Array, "d D n"]:
         """Return `x - means` at the precision of `x`, with 0 for a missing entry."""
-        means, rest = (part.reshape(1, self.num_states, -1) for part in (self._means, self._means_rest))
-        return _deviation(x.reshape(len(x), 1, -1), means, rest)
+        columns = lax.optimization_barrier(x.T)[None]
+        return _deviation(columns, self._means[..., None], self._means_rest[..., None])
 
     def scorer(self) -> Scorer:
         return self._full_scorer() if self.is_full else self._diagonal_scorer()
@@ -117,21 +120,26 @@ class Gaussian(Emission):
 
         def log_density(whitened: Array, factor: Array, columns: Any) -> Array:
             log_volume = jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)).sum(-1)
-            return -(jnp.sum(whitened**2, -1) + columns * LOG_2PI) / 2 - log_volume[None]
+            return -(jnp.sum(whitened**2, 1) + columns * LOG_2PI) / 2 - log_volume[:, None]
 
         factor = jnp.linalg.cholesky(covariances)
         whiten = solve_triangular(factor, identity, lower=True)
 
         def score_whole(x: Array) -> Array:
-            logs = log_density(einsum("dij,ndj->ndi", whiten, wide.deviations(x)), factor, x.shape[1])
-            return jnp.where(self.observed(x)[:, None], logs, 0)
+            deviations = wide._deviations(x)
+            if x.shape[1] <= _FEW_COLUMNS:
+                terms = (whiten[..., j, None] * deviations[:, None, j] for j in range(x.shape[1]))
+                whitened = functools.reduce(jnp.add, terms)
+            else:
+                whitened = einsum("dij,djn->din", whiten, deviations)
+            return (log_density(whitened, factor, x.shape[1]) * _seen(x[:, 0], factor.dtype)[None]).T
 
         @jax.checkpoint
         def score_marginal(x: Array) -> Array:
             seen = ~jnp.isnan(x)
             factor = jnp.linalg.cholesky(jnp.where(jnp.outer(seen, seen)[None], covariances, identity))
-            whitened = solve_triangular(factor, wide.deviations(x[None])[0, :, :, None], lower=True)
-            return log_density(whitened[None, :, :, 0], factor, seen.sum(dtype=factor.dtype))[0]
+            whitened = solve_triangular(factor, wide._deviations(x[None]), lower=True)
+            return log_density(whitened, factor, seen.sum(dtype=factor.dtype))[:, 0]
 
         def score_marginals(x: Array) -> Array:
             return lax.map(score_marginal, x, batch_size=64)

@@ -74,13 +74,11 @@ class GaussianMixture(Emission):
         return self.components.sample(noise_key, chosen)
 
     def statistics(self, x: Array, weights: Float[Array, "n d"]) -> tuple[Array, Any]:
-        shares = (
-            jax.nn.softmax(self.joint_scorer()(x), 0).T * (weights * self.observed(x)[:, None])[..., None]
-        )
-        moments = self.components.statistics(x, shares.reshape(len(x), -1))
-        return shares.sum(0), jax.tree.map(
-            lambda sums: sums.reshape(*shares.shape[1:], *sums.shape[1:]), moments
-        )
+        logs, shape = self.joint_scorer()(x), self.weights.shape
+        odds = jnp.exp(jax.lax.optimization_barrier((logs - logs.max(0)[None]).astype(weights.dtype)))
+        shares = odds.swapaxes(0, 1) * (weights.T * self.observed(x)[None] / odds.sum(0))[:, None]
+        moments = self.components.statistics(x, jax.lax.collapse(shares, 0, 2).T)
+        return shares.sum(-1), jax.tree.map(lambda sums: sums.reshape(*shape, *sums.shape[1:]), moments)
 
     def maximise(self, statistics: tuple[Array, Any], limits: Limits) -> Self:
         counts, moments = statistics

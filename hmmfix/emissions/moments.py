@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
 
 from hmmfix import parameters
@@ -64,24 +65,24 @@ def of_vectors(
         (x, weights, means, covariances), parameters.widest_float()
     )
     seen, size = ~jnp.isnan(x), x.shape[1]
-    weights, x = jnp.where(seen.any(1)[:, None], weights, 0), jnp.where(seen, x, 0)
+    is_whole, x = seen.all(1), jnp.where(seen, x, 0)
+    is_partial, of_whole = seen.any(1) & ~is_whole, jnp.where(is_whole[:, None], weights, 0)
+    weighted = of_whole[:, :, None] * x[:, None, :]
+    sums = einsum("nd,ni->di", of_whole, x), einsum("ndi,nj->dij", weighted, x)
 
-    def whole() -> tuple[Array, Array]:
-        return einsum("nd,ni->di", weights, x), einsum("ndi,nj->dij", weights[:, :, None] * x[:, None, :], x)
-
-    def add_completed(sums: Any, step: Any) -> Any:
-        x, seen, weight = step
-        known = jnp.where(jnp.outer(seen, seen)[None], covariances, jnp.eye(size, dtype=x.dtype)[None])
-        gain = jnp.linalg.solve(known, covariances * seen[None, :, None]).mT
-        filled = means + einsum("dij,dj->di", gain, x[None] - means)
+    def add_completed(row: Array, sums: Any) -> Any:
+        known = jnp.where(jnp.outer(seen[row], seen[row])[None], covariances, jnp.eye(size)[None])
+        gain = cho_solve((jnp.linalg.cholesky(known), True), covariances * seen[row][None, :, None]).mT
+        filled = means + einsum("dij,dj->di", gain, x[row][None] - means)
         spread = covariances - einsum("dij,djk->dik", gain, covariances)
-        second = spread + filled[:, :, None] * filled[:, None, :]
-        return (sums[0] + weight[:, None] * filled, sums[1] + weight[:, None, None] * second), None
+        second, weight = spread + filled[:, :, None] * filled[:, None, :], weights[row][:, None]
+        return sums[0] + weight * filled, sums[1] + weight[..., None] * second
 
-    def completed() -> tuple[Array, Array]:
-        return lax.scan(
-            add_completed, (jnp.zeros_like(means), jnp.zeros_like(covariances)), (x, seen, weights)
-        )[0]
+    def add_partial(sums: Any) -> Any:
+        # Each such row takes a factorisation for each state, so the loop visits no other.
+        (rows,) = jnp.nonzero(is_partial, size=len(x))
+        return lax.fori_loop(0, is_partial.sum(), lambda at, sums: add_completed(rows[at], sums), sums)
 
-    first, second = lax.cond((seen.any(1) & ~seen.all(1)).any(), completed, whole)
-    return Moments(jnp.broadcast_to(weights.sum(0)[:, None], first.shape), first, second)
+    first, second = lax.cond(is_partial.any(), add_partial, lambda sums: sums, sums)
+    weight = jnp.where(seen.any(1)[:, None], weights, 0).sum(0)
+    return Moments(jnp.broadcast_to(weight[:, None], first.shape), first, second)

@@ -4,12 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from hmmfix.backend import on_cpu
 from hmmfix.kernels import fused
-from hmmfix.kernels.algebra import Algebra, lookup
+from hmmfix.kernels.algebra import Algebra, Scaled, lookup
 from hmmfix.kernels.sweep import Chain, step_numbers
 
 # Picking this few in turn is faster than XLA's selection, which takes one path at a time.
@@ -58,9 +59,13 @@ def walk(
     return lax.associative_scan(lambda a, b: jnp.take_along_axis(b, a, -1, mode="clip"), moves)[..., 0]
 
 
+def _states(algebra: Algebra, scores: Array) -> Array:
+    return lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim + algebra.state_axis)
+
+
 def _first_best(algebra: Algebra, scores: Array) -> Int[Array, " paths"]:
     # Two plain reductions vectorise on the CPU, where argmax's paired reduction does not.
-    states = lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim + algebra.state_axis)
+    states = _states(algebra, scores)
     best = jnp.where(scores == algebra.spread(algebra.largest(scores)), states, jnp.iinfo(jnp.int32).max)
     return jnp.min(best, algebra.state_axis)
 
@@ -69,7 +74,7 @@ def top(algebra: Algebra, scores: Array, count: int) -> tuple[Float[Array, "path
     """Return each path's `count` largest scores, none of them negative, and where they are."""
     if count > _FEW_PICKS:
         return lax.top_k(algebra.arrange(scores), count)
-    places, found = lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim + algebra.state_axis), []
+    places, found = _states(algebra, scores), []
     for _ in range(count):
         found.append((algebra.largest(scores), place := _first_best(algebra, scores)))
         scores = jnp.where(places == algebra.spread(place), -1, scores)
@@ -77,9 +82,12 @@ def top(algebra: Algebra, scores: Array, count: int) -> tuple[Float[Array, "path
 
 
 def _draw_one(algebra: Algebra, scores: Array, uniform: Array) -> Int[Array, " paths"]:
+    """Pick the last state of positive weight that starts at or below the draw, so never one of weight 0."""
     weights = algebra.to_probability(algebra.divide(scores, algebra.spread(algebra.largest(scores))))
-    passed = cumulative(algebra.arrange(weights)) <= uniform[:, None]
-    return jnp.sum(passed, axis=1, dtype=jnp.int32)
+    plain, d = Scaled(algebra.dtype, algebra.paths_last), scores.shape[algebra.state_axis]
+    starts = plain.mixer(jnp.asarray(np.tri(d, k=-1, dtype=weights.dtype).T))(weights)
+    is_reached = (starts <= plain.spread(uniform * plain.total(weights))) & (weights > 0)
+    return plain.largest(jnp.where(is_reached, _states(algebra, scores), 0))
 
 
 def trace_back(
