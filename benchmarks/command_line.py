@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from contextlib import chdir
 from pathlib import Path
+from pydoc_data import topics
 
 GENOME = {
     "initial": [0.5, 0.5],
@@ -46,6 +47,14 @@ def write_csv(rows: int, command: str) -> str:
     return f"{command} --column value --group user --order-by time"
 
 
+def with_transformer(command: str) -> str:
+    """Write 1 MB of English, and train the tiny transformer on it for a moment."""
+    if not Path("gpt.safetensors").exists():
+        Path("text.txt").write_text(("".join(topics.topics.values()) * 3)[:1_000_000], "utf-8")
+        run("gpt train text.txt --steps 20 -o gpt.safetensors", Path("warm-up").resolve())
+    return command
+
+
 SCORE, SEGMENT = "score genome.json data.fa", "decode genome.json data.fa -o segments.bed"
 FIT = "fit data.csv --states 2 -o fitted.safetensors"
 CASES: dict[str, Callable[[], str]] = {
@@ -66,6 +75,15 @@ CASES: dict[str, Callable[[], str]] = {
     "decode-5m-rows": lambda: write_csv(5_000_000, "decode series.json data.csv -o decoded.csv"),
     "fit-small": lambda: write_csv(300, FIT).replace("--group user", ""),
     "fit-1m-rows": lambda: write_csv(1_000_000, FIT),
+    "gpt-train-1": lambda: with_transformer("gpt train text.txt --steps 1 -o trained.safetensors"),
+    "gpt-train-200": lambda: with_transformer("gpt train text.txt --steps 200 -o trained.safetensors"),
+    "gpt-sample-20": lambda: with_transformer("gpt sample gpt.safetensors --length 20"),
+    "gpt-sample-5000": lambda: with_transformer("gpt sample gpt.safetensors --length 5000"),
+    "probe-lens": lambda: with_transformer("probe lens gpt.safetensors --text statement"),
+    "probe-waves": lambda: with_transformer("probe waves gpt.safetensors text.txt"),
+    "probe-waves-200k": lambda: with_transformer("probe waves gpt.safetensors text.txt --length 200000"),
+    "probe-spelling": lambda: with_transformer("probe spelling text.txt --reference text.txt"),
+    "probe-beliefs": lambda: "probe beliefs mess3 mess3",
 }
 
 

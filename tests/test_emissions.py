@@ -168,3 +168,12 @@ def test_em_and_gradients_far_from_zero(transform):
     if transform is jax.jit:
         gradient = jax.grad(lambda model: hf.log_likelihood(model, obs))(model)
         np.testing.assert_allclose(gradient.emission.means, moved, atol=1e-4)
+
+
+def test_counts_are_drawn_right_at_large_rates_and_refused_where_they_overflow():
+    rates = np.array([[3e4, 1e9]])
+    counts = hf.sample(0, hf.HMM([1], [[1]], hf.Poisson(rates)), 20_000).observations
+    scores = (np.asarray(counts, float) - rates) / np.sqrt(rates)
+    np.testing.assert_allclose([scores.mean(0), scores.var(0)], [[0, 0], [1, 1]], atol=0.04)
+    with pytest.raises(ValueError, match="overflow"):
+        hf.sample(0, hf.HMM([1], [[1]], hf.Poisson([1e10])), 1)

@@ -9,8 +9,7 @@ from typing import Annotated
 
 import typer
 
-from . import decode, demo, explain, fit, gpt, predict, probe, sample, score, show
-from .cache import use_compilation_cache
+from . import cache, decode, demo, explain, fit, gpt, predict, probe, sample, score, show
 from .output import note
 
 # Plain help is quicker to print, and leaves square brackets alone.
@@ -36,11 +35,16 @@ def _one_line(message: object) -> str:
     return " ".join(filter(None, map(str.strip, str(message).splitlines())))
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    if not cache.mend(str(message)):
+        note(f"note: {_one_line(message)}")
+
+
 def run(arguments: Sequence[str]) -> int:
     """Run a command and return its exit status, turning a user's mistake into one line on stderr."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(f"note: {_one_line(message)}")
+            warnings.showwarning = _show_warning
             status = app(list(arguments), "hmmfix", standalone_mode=False)
         sys.stdout.flush()
     except typer.TyperException as error:
@@ -58,7 +62,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    use_compilation_cache()
+    cache.use_compilation_cache()
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     # A short command would spend a good part of its time collecting among JAX's modules, most of all at exit.
     gc.set_threshold(50_000)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from .files import check_outputs
 from .lab_files import is_model_file, is_process, load_hmm
-from .options import Encoding, Json, Seed
+from .options import Encoding, Json, Seed, composed
 from .output import print_json, progress_bar
 
 app = typer.Typer(no_args_is_help=True, help="Train a small transformer, or sample from one.")
@@ -104,7 +104,9 @@ def sample(
         str, Argument(help="A model file, a GPT-2 folder, or a name like openai-community/gpt2.")
     ],
     length: Annotated[int, Option(min=1, help="How many tokens to generate.")] = 500,
-    prompt: Annotated[str | None, Option("--prompt", "--text", help="Text to continue.")] = None,
+    prompt: Annotated[
+        str | None, Option("--prompt", "--text", help="Text to continue.", callback=composed)
+    ] = None,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 1.0,
     top_k: Annotated[int | None, Option(min=1, help="Choose among only this many likeliest tokens.")] = None,
     seed: Seed = 0,

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +23,11 @@ Plot = Annotated[Path | None, Option(help="Also draw a picture, as .png, .svg or
 UnknownAsMissing = Annotated[
     bool, Option("--unknown-as-missing", help="Take symbols that the model lacks as missing.")
 ]
+
+
+def composed(text: str | None) -> str | None:
+    """Spell typed accents as the readers do."""
+    return text and unicodedata.normalize("NFC", text)
 
 
 def listed(values: list[str] | None) -> list[str]:

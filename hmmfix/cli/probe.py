@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from .lab_files import load_hmm, load_layered, write_results
-from .options import Encoding, Json, Seed
+from .options import Encoding, Json, Seed, composed
 from .output import print_json, progress_bar
 
 app = typer.Typer(no_args_is_help=True, help="Look inside a transformer's layers, or an HMM's.")
@@ -36,7 +36,7 @@ def _show(numbers: Any, lines: Iterable[str], as_json: bool) -> None:
 @app.command()
 def lens(
     model: Model,
-    text: Annotated[str, Option(help="The text to read.")],
+    text: Annotated[str, Option(help="The text to read.", callback=composed)],
     layers: Layers = None,
     output: Folder = _FOLDER,
     as_json: Json = False,
@@ -69,7 +69,8 @@ def waves(
     ] = None,
     length: Annotated[int, Option(min=2, help="How many tokens to generate or read.")] = 20_000,
     word: Annotated[
-        str | None, Option(help="The word to average; by default the commonest four tokens.")
+        str | None,
+        Option(help="The word to average; by default the commonest four tokens.", callback=composed),
     ] = None,
     layers: Layers = None,
     seed: Seed = 0,
@@ -179,7 +180,9 @@ def beliefs(
 def attention(
     model: Annotated[str, Argument(help="A transformer's file.")],
     process: Process,
-    text: Annotated[str | None, Option(help="The text to read; by default a sample from the HMM.")] = None,
+    text: Annotated[
+        str | None, Option(help="The text to read; by default a sample from the HMM.", callback=composed)
+    ] = None,
     layer: Annotated[int, Option(help="The block whose backward signals are drawn, from 0.")] = 0,
     seed: Seed = 0,
     output: Folder = _FOLDER,

@@ -101,8 +101,11 @@ def _exact_rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool)
     else:
         # Each rung of a traced model is compiled whether it is used or not, so there are fewer.
         plain = Scaled(model.dtype)
-        applies = is_dense(model, plain) & (is_short | (_overlap(model.transition) >= _FORGETS))
-        yield Rung(plain, short_blocks, applies)
+        is_mixed = is_short or _overlap(model.transition) >= _FORGETS
+        # With many states, some entry of each column is small, so one step shows too little.
+        if not is_short and 64 < d < paths * steps // 64 and not model.is_time_varying:
+            is_mixed |= _overlap(model.transition @ model.transition) >= 2 * _FORGETS
+        yield Rung(plain, short_blocks, is_dense(model, plain) & is_mixed)
     # The guard vouches for a block only if the states that it may have dropped fall further behind in it.
     exact_blocks = long_blocks if wide.guarded or not long_blocks else short_blocks
     can_transfer = (

@@ -48,7 +48,15 @@ def _sealed(function: Callable[[HMM, Any], Any], by_rows: bool) -> Callable[[HMM
             out = lax.map(lambda one: sealed(*one), jax.tree.map(expand, (model, rows), tuple(is_batched)))
         return out, jax.tree.map(lambda _: True, out)
 
-    return sealed
+    refusing = jax.custom_jvp(lambda model, rows: sealed(model, rows))
+    refusing.defjvp(_refuse_second_derivative)
+    return refusing
+
+
+def _refuse_second_derivative(*_: Any) -> Any:
+    raise NotImplementedError(
+        "hmmfix's exact verbs have no second derivative: take finite differences of the gradient, in float64"
+    )
 
 
 def split_wide(values: Any) -> tuple[Any, Any]:
@@ -176,7 +184,7 @@ def _solve_and_remember(verb: Verb, model: Any, rows: Any, rest: Any) -> Any:
 def _pull_back(verb: Verb, residuals: Any, cotangent: Result) -> Any:
     (model, rows, rest), flag = residuals
     if verb.has_totals or verb.needs_edges:
-        raise NotImplementedError(f"{type(verb).__name__} has no derivative")
+        raise NotImplementedError("forecast, stream, em_step and explain have no derivative")
     cotangents = [
         None if isinstance(c, SymbolicZero) or not _is_real(c) else c for c in jax.tree.leaves(cotangent)
     ]

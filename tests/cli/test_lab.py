@@ -103,3 +103,10 @@ def test_mistakes_are_named_and_write_nothing(tmp_path, arguments, message):
     with pytest.raises((ValueError, OSError), match=message):
         run(*arguments.split())
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("text", b"caf\xe9")]
+
+
+def test_typed_accents_match_however_they_are_composed(tmp_path):
+    model = {"initial": [1], "transition": [[1]], "emission": [[0.5, 0.5]], "alphabet": "e\u00e9"}
+    (tmp_path / "m.json").write_text(json.dumps(model))
+    reports = [run("probe", "lens", "m.json", "--text", text) for text in ("e\u00e9", "ee\u0301")]
+    assert reports[0] == reports[1]

@@ -1,0 +1,41 @@
+"""Whatever the caller has set in JAX, the results stay the same."""
+
+import jax
+import numpy as np
+import pytest
+
+import hmmfix as hf
+from tests import reference as ref
+from tests.test_accuracy import SMALL_CASES
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: jax.debug_nans(True),
+        lambda: jax.disable_jit(True),
+        lambda: jax.numpy_dtype_promotion("strict"),
+        lambda: jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "batch")),
+    ],
+    ids=["debug_nans", "disable_jit", "strict promotion", "a mesh of one"],
+)
+def test_a_call_that_needs_a_safer_rung(setting):
+    initial, transition, emission, obs = SMALL_CASES["revival"]
+    expected = ref.forward_backward(initial, transition, ref.symbol_logs(ref.as_stored(emission), obs))
+    model = hf.HMM(initial, transition, emission)
+    with setting():
+        found = hf.log_likelihood(model, obs)
+    ref.assert_log_likelihood(found, expected.log_likelihood, len(obs))
+
+
+def test_a_second_derivative_is_refused_by_name():
+    params, obs = hf.to_unconstrained(hf.processes.casino()), np.array([0, 5, 5])
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        jax.hessian(lambda params: hf.log_likelihood(hf.from_unconstrained(params), obs))(params)
+
+
+def test_every_bit_of_a_seed_counts():
+    low, high = (hf.sample(seed, hf.processes.casino(), 40).observations for seed in (1, 1 + 2**32))
+    assert (low != high).any()
+    with pytest.raises(ValueError, match="64 bits"):
+        hf.sample(2**64, hf.processes.casino(), 40)
