@@ -137,6 +137,7 @@ def test_float64_models_stay_float64():
 
 
 @pytest.mark.parametrize("d", [pytest.param(3, marks=pytest.mark.slow), 9])
+@pytest.mark.slow
 def test_a_batch_wide_enough_for_the_other_layout(d):
     for kind in ref.KINDS:
         rng = np.random.default_rng([1, d])

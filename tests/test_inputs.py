@@ -88,6 +88,7 @@ def test_ragged_results_come_back_in_order():
         )
 
 
+@pytest.mark.slow
 def test_many_lengths_compile_a_handful_of_programs_once(compilations):
     symbols = np.random.default_rng(2).integers(5, size=10_000, dtype=np.int8)
     sequences = [symbols[:length] for length in range(1, 10_001)]

@@ -121,6 +121,7 @@ def test_vmap_over_sequences_and_over_models():
     ref.assert_probabilities(by_model.predicted, np.stack([one.predicted for one in expected]))
 
 
+@pytest.mark.slow
 def test_vmap_and_grad_compose_either_way():
     tables = example()
     params = hf.to_unconstrained(hf.HMM(*tables))
@@ -146,6 +147,7 @@ def test_constants_inside_jit():
     np.testing.assert_array_equal(found, hf.log_likelihood(model, OBS))
 
 
+@pytest.mark.slow
 def test_zeros_survive_an_optimiser():
     model = hf.HMM(*example("left_to_right"))
     params, optimiser = hf.to_unconstrained(model), optax.lamb(0.01)

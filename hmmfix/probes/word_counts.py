@@ -102,6 +102,11 @@ def _counts(
     )
 
 
+def _default_window(text: str, vocabulary: Set[str], shortest: int) -> int:
+    misspelled = sum(word not in vocabulary for word in _WORD.findall(text))
+    return max(1, min(round(len(text) / max(1, misspelled)), shortest // _FEWEST_WINDOWS))
+
+
 def spelling(text: str, vocabulary: Set[str], window: int | None = None, seed: int = 0) -> Spelling:
     """Count the words that are and are not in `vocabulary`, by the window that holds their first letter.
 
@@ -115,7 +120,7 @@ def spelling(text: str, vocabulary: Set[str], window: int | None = None, seed: i
     starts = np.array([word.start() for word in words])
     correct = np.array([word.group() in vocabulary for word in words])
     if window is None:
-        window = max(1, min(round(len(text) / max(1, int((~correct).sum()))), len(text) // _FEWEST_WINDOWS))
+        window = _default_window(text, vocabulary, len(text))
     if window < 1 or len(text) // window < _FEWEST_WINDOWS:
         raise ValueError(f"{len(text)} characters do not make {_FEWEST_WINDOWS} windows of {window}")
     random = np.random.default_rng(seed)
@@ -126,12 +131,13 @@ def spelling(text: str, vocabulary: Set[str], window: int | None = None, seed: i
 def compare_spelling(
     texts: Mapping[str, str], vocabulary: Set[str], window: int | None = None, seed: int = 0
 ) -> dict[str, Spelling]:
-    """Judge named texts with one window, which by default is the first text's. The rest are its controls."""
+    """Judge named texts with one window: by default the first text's, or less if a control is short."""
+    if window is None and texts:
+        window = _default_window(next(iter(texts.values())), vocabulary, min(map(len, texts.values())))
     results = {}
     for name, text in texts.items():
         try:
             results[name] = spelling(text, vocabulary, window, seed)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from error
-        window = results[name].window
     return results

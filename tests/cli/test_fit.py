@@ -52,6 +52,7 @@ def test_the_genome_recipe(hmmfix, rng):
     assert_recovered(np.repeat(state, end - start))
 
 
+@pytest.mark.slow
 def test_the_series_recipe(hmmfix, rng):
     np.savetxt("counts.txt", rng.poisson(np.array([10, 25])[STATES]), "%d")
     fitted, *_ = follow(hmmfix, "A numeric series")
@@ -60,6 +61,7 @@ def test_the_series_recipe(hmmfix, rng):
     hmmfix("fit counts.txt --states 2", fails="--emission")
 
 
+@pytest.mark.slow
 def test_the_event_log_recipe(hmmfix, rng):
     times = np.datetime64("2025-03-01T09:00") + np.arange(400).astype("timedelta64[m]")
     events = [rng.choice((["search", "view", "log in"], ["view", "buy", ""])[s]) for s in STATES]
@@ -77,6 +79,7 @@ def test_the_event_log_recipe(hmmfix, rng):
     assert hmmfix("score events.safetensors new.csv --json")["num_observations"] == 1
 
 
+@pytest.mark.slow
 def test_the_anomaly_recipe(hmmfix, rng):
     def write(name, sessions):
         rows = (f"{number},{event}\n" for number, events in enumerate(sessions) for event in events)
@@ -107,6 +110,7 @@ def book(hmmfix, rng):
     return text
 
 
+@pytest.mark.slow
 def test_the_text_recipe(hmmfix, book):
     _, scored, _, sampled = follow(hmmfix, "A text")
     model = hf.load("book.safetensors")

@@ -20,6 +20,7 @@ LOGITS = [
 CONFIG = {"model_type": "gpt2", "n_layer": 1, "n_head": 1, "n_embd": 4, "n_positions": 4, "vocab_size": 3}
 
 
+@pytest.mark.slow
 def test_distilgpt2_matches_the_transformers_library():
     pytest.importorskip("tokenizers")
     try:

@@ -13,6 +13,7 @@ RECIPE = gpt.Recipe(gpt.Architecture(layers=1, heads=2, width=16, context=8), 16
 TEXT = "abacad" * 100
 
 
+@pytest.mark.slow
 def test_learns_what_needs_attention():
     # After "a", only the letter before it tells what comes next: a bigram model cannot beat log(3) / 2.
     run = gpt.train(gpt.text_data(TEXT), RECIPE, 200)
@@ -43,6 +44,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
         gpt.load_training(path)
 
 
+@pytest.mark.slow
 def test_a_batch_in_pieces_has_the_whole_batchs_loss_and_gradient():
     recipe = replace(RECIPE, dropout=0)
     model = gpt.GPT.untrained(recipe.architecture, 4)

@@ -48,6 +48,7 @@ def test_the_published_traces_of_em(states, steps):
 
 
 @pytest.mark.parametrize("states", [2, 3, 4])
+@pytest.mark.slow
 def test_the_published_stationary_fits(states):
     start, obs, expected = published(f"earthquakes_stationary_{states}")
     fit = hf.fit(obs, states, start=start, stationary=True)

@@ -87,6 +87,7 @@ def test_the_status_says_what_is_wrong():
 
 
 @pytest.mark.parametrize("method", ["em", "gradient"])
+@pytest.mark.slow
 def test_frozen_parts_and_zeros_are_kept(method):
     fit = fit_counts(start=START, frozen=["emission", "initial"], method=method)
     assert_identical((fit.model.emission, fit.model.initial), (START.emission, START.initial))

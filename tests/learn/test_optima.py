@@ -24,6 +24,7 @@ def test_phage_lambda_is_segmented():
     assert hf.fit(genome, 2).log_likelihood >= -66681
 
 
+@pytest.mark.slow
 def test_vowels_share_a_state():
     text = reference.shared("data/pride_and_prejudice.txt").read_text("utf-8-sig")
     model = hf.fit(re.sub("[^a-z]+", " ", text.lower())[:50_000], 2, starts=8).model
@@ -43,6 +44,7 @@ def test_many_states_learn_a_text_by_mini_batches_and_score_unseen_symbols():
     assert np.isfinite(hf.log_likelihood(fit.model, "zzz abc"))
 
 
+@pytest.mark.slow
 def test_layers_alone_learn_the_casino():
     casino = hf.processes.casino()
     fit = hf.fit(draw(casino, 0, 256, 128), 2, method="unrolled", polish=False, starts=2)
@@ -62,6 +64,7 @@ def test_an_exact_phase_removes_the_bias_of_layers_on_a_sticky_chain():
     assert excess_loss(fit.model, truth, draw(truth, 1, 256, 128)) < 0.005
 
 
+@pytest.mark.slow
 def test_the_layered_loss_and_its_gradient():
     with jax.enable_x64(True):
         model, obs = hf.processes.casino(), [np.array([5, 5, -1, 5, 0, 5, 5, 2]), np.array([1, 5, 5])]

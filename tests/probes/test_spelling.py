@@ -44,3 +44,8 @@ def test_controls_share_the_first_texts_window_and_may_have_no_errors():
 def test_bad_input_is_named(text, vocabulary, message):
     with pytest.raises(ValueError, match=message):
         probes.compare_spelling({"sample": text}, vocabulary)
+
+
+def test_the_default_window_fits_a_short_control():
+    found = probes.compare_spelling({"long": "to be " * 500, "short": "to be " * 20}, {"to", "be"})
+    assert [result.window for result in found.values()] == [12, 12]

@@ -37,6 +37,7 @@ def test_layer_k_of_n_is_exact_on_the_first_k_steps():
     assert lens.kl_by_layer[0] == pytest.approx(entropy(exact @ C, [[1 / 3] * 3], axis=1).mean(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_both_accounts_are_of_the_same_prediction():
     model = gpt.GPT.untrained(gpt.Architecture(layers=1, heads=2, width=4, context=4), 3)
     readings = studies.study_attention(model, MESS3, TOKENS)
