@@ -20,7 +20,7 @@ HAS_GPU = backend.platform() == "gpu"
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 pytest.importorskip("jax_triton" if HAS_GPU else "triton")
-ONE_AT_A_TIME = threading.Lock()
+ONE_AT_A_TIME, TRY_A_KERNEL = threading.Lock(), fused._works.__wrapped__
 
 
 class Buffer:
@@ -61,7 +61,7 @@ def kernels_run(monkeypatch):
         monkeypatch.setattr(interpreter.GridExecutor, "_init_args_hst", lambda _, *given: given)
         monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
         monkeypatch.setattr(backend, "platform", lambda: "gpu")
-        monkeypatch.setattr(fused, "_is_installed", lambda: True)
+        monkeypatch.setattr(fused, "_works", lambda: True)
         monkeypatch.setattr(lax, "platform_dependent", lambda cuda, default: cuda())
     jax.clear_caches()
     yield
@@ -131,3 +131,11 @@ def test_the_starts_of_a_fit_run_side_by_side():
     logs = ref.symbol_logs(model.emission.probs, obs)
     expected = ref.forward_backward(model.initial, model.transition, logs).log_likelihood
     ref.assert_log_likelihood(fitted.log_likelihood, expected, len(obs))
+
+
+def test_kernels_that_do_not_work_give_way_to_the_scan(monkeypatch):
+    monkeypatch.setattr(fused.importlib.util, "find_spec", lambda name: name)
+    assert TRY_A_KERNEL()
+    monkeypatch.setattr(fused, "_call", lambda *_, out_type, **__: [jnp.zeros(o.shape) for o in out_type])
+    with pytest.warns(UserWarning, match="uses slower scans"):
+        assert not TRY_A_KERNEL()

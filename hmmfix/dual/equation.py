@@ -3,18 +3,20 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hmmfix import engine
-from hmmfix.batch import Batch
-from hmmfix.dual import inputs
+from hmmfix.batch import Batch, Group
+from hmmfix.dual import inputs, shortcuts
 from hmmfix.engine.tile import Result, Tile, Verb
 from hmmfix.engine.transforms import spoil
 from hmmfix.kernels import dual
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
+
+_LONG = 8192
 
 
 class Backward(NamedTuple):
@@ -43,7 +45,7 @@ class _OverGuess(Verb):
         # Looking at what came out saves a pass over the guess. Only its last step is never read.
         last = jnp.take_along_axis(given, lengths[:, None, None] - 1, 1, mode="clip").sum((1, 2))
         is_finite = jnp.isfinite(witness) & (jnp.isfinite(last.astype(tile.dtype)) | (lengths == 0))
-        return Result(by_step=outputs, by_row=jnp.where(is_finite, 0, jnp.nan))
+        return Result(by_step=outputs, by_row=jnp.where(is_finite, witness, jnp.nan))
 
     def output_width(self, model: HMM) -> int:
         return model.num_states
@@ -63,7 +65,9 @@ class _SolveBackward(_OverGuess):
         y = jnp.concatenate([shape + algebra.spread(level), f[None]])
         at_end = algebra.spread(jnp.arange(len(y), dtype=jnp.int32)[:, None] == lengths[None])
         y = tile.within(jnp.where(at_end, f[None], y), lengths + 1)
-        return Backward(tile.batch_first(y), tile.by_step(u)), level[0]
+        # The witness is 0 only if y_1 is constant, so that no earlier step would have a control.
+        witness = algebra.largest(abs(shape[:2]).max(0)) + (level[0] - level[0])
+        return Backward(tile.batch_first(y), tile.by_step(u)), witness
 
 
 @dataclass(frozen=True)
@@ -75,20 +79,34 @@ class _ApplyMap(_OverGuess):
         return tile.batch_first(tile.within(nu, tile.rows.lengths)), tile.algebra.total(nu[-1])
 
 
-def _run(verb: _OverGuess, model: HMM, batch: Batch, beliefs: Any, **more: Any) -> Any:
+def _run(
+    verb: _OverGuess, shortcut: Any, model: HMM, batch: Batch, beliefs: Any, terminal: Any = None
+) -> Any:
     guesses = batch.align("beliefs", beliefs, (model.num_states,))
     if wrong := [guess.dtype for guess in guesses if np.dtype(guess.dtype).kind not in "biuf"]:
         raise ValueError(f"beliefs must be real numbers, not {wrong[0]}")
-    answer = engine.run(verb, model, batch, by_step=guesses, **more)
-    results = []
-    for group, guess, result in zip(batch.groups, guesses, answer.results, strict=True):
+
+    def solve_group(group: Group, guess: Any) -> Any:
+        f = None if terminal is None else terminal[np.asarray(group.numbers, int)]
+
+        def solve(rows: Group, guess: Any) -> Result:
+            return inputs.run_group(verb, model, rows, by_step=guess, by_row=f)
+
+        if group.values.shape[1] >= _LONG and not is_traced((model, group[:2], guess, f)):
+            on_host = group._replace(values=np.asarray(group.values))
+            if (
+                shortcuts.can_take(model, on_host.values, guess)
+                and (found := shortcut(solve, model, on_host, guess)) is not None
+            ):
+                return found
+        result = solve(group, guess)
         if is_traced(result):
-            result = result._replace(by_step=spoil(result.by_step, jnp.isnan(result.by_row)))
-        else:
-            for row in np.flatnonzero(np.isnan(result.by_row)).tolist():
-                _require_finite(np.asarray(guess[row, : group.lengths[row]]), group.numbers[row], model.dtype)
-        results.append(result)
-    return answer._replace(results=results).by_step
+            return spoil(result.by_step, jnp.isnan(result.by_row))
+        for row in np.flatnonzero(np.isnan(result.by_row)).tolist():
+            _require_finite(np.asarray(guess[row, : group.lengths[row]]), group.numbers[row], model.dtype)
+        return result.by_step
+
+    return jax.tree.map(lambda *parts: batch.per_step(parts), *map(solve_group, batch.groups, guesses))
 
 
 def _require_finite(guess: np.ndarray, sequence: int, dtype: np.dtype) -> None:
@@ -108,7 +126,7 @@ def solve_backward(model: HMM, obs: Any, beliefs: Any, terminal: Any, lengths: A
     """
     batch = inputs.read_symbols("solve_backward", model, obs, lengths)
     terminal = inputs.read_function("terminal", terminal, model, batch)
-    return _run(_SolveBackward(), model, batch, beliefs, by_row=inputs.by_group(terminal, batch))
+    return _run(_SolveBackward(), shortcuts.solve_recent, model, batch, beliefs, terminal)
 
 
 def apply_map(model: HMM, obs: Any, beliefs: Any, lengths: Any = None) -> Any:
@@ -116,4 +134,5 @@ def apply_map(model: HMM, obs: Any, beliefs: Any, lengths: Any = None) -> Any:
 
     A step whose symbol is missing, or has probability 0 or 1 under the guess, gets no control.
     """
-    return _run(_ApplyMap(), model, inputs.read_symbols("apply_map", model, obs, lengths), beliefs)
+    batch = inputs.read_symbols("apply_map", model, obs, lengths)
+    return _run(_ApplyMap(), shortcuts.map_in_blocks, model, batch, beliefs)

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from hmmfix import engine, parameters
-from hmmfix.batch import Batch
+from hmmfix.batch import Batch, Group
+from hmmfix.engine.tile import Result, Verb
 from hmmfix.kernels.dual import Tables
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
@@ -31,6 +32,12 @@ def read_function(name: str, values: Any, model: HMM, batch: Batch) -> Any:
 def by_group(values: Any, batch: Batch) -> list[Any]:
     """Share out an array with a row for each sequence."""
     return [values[np.asarray(group.numbers, int)] for group in batch.groups]
+
+
+def run_group(verb: Verb, model: HMM, group: Group, **fields: Any) -> Result:
+    """Run a verb on one group, with further fields of `Rows`."""
+    fields = {name: [value] for name, value in fields.items()}
+    return engine.run(verb, model, Batch([group], "array", False), **fields).results[0]
 
 
 def tables(model: HMM) -> Tables:

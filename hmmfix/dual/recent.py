@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from hmmfix import engine
 from hmmfix.alphabet import MISSING
-from hmmfix.batch import Batch, Group
+from hmmfix.batch import Group
 from hmmfix.dual.attribution import Explanation, Question
+from hmmfix.dual.inputs import run_group
 from hmmfix.engine import verbs
-from hmmfix.engine.tile import Result, Verb
+from hmmfix.engine.tile import Result
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
 
@@ -22,22 +22,19 @@ _WINDOWS = (128, 1024, 16384, 262144)
 _WORTH_A_WINDOW = 4096
 
 
-def _run(verb: Verb, model: HMM, group: Group, **fields: Any) -> Result:
-    fields = {name: [value] for name, value in fields.items()}
-    return engine.run(verb, model, Batch([group], "array", False), **fields).results[0]
-
-
 def _from_window(model: HMM, group: Group, function: Any, window: int) -> Result | None:
     """Explain the last steps of each row, or return None if what came before them still counts."""
     values, starts = np.asarray(group.values), np.maximum(group.lengths - window, 0)
     rows, columns = np.arange(len(values))[:, None], starts[:, None] + np.arange(window)[None]
     recent = group._replace(values=values[rows, columns], lengths=group.lengths - starts)
     seen, unseen = (
-        _run(verbs.Continue(), model, group._replace(values=earlier, lengths=starts))
+        run_group(verbs.Continue(), model, group._replace(values=earlier, lengths=starts))
         for earlier in (values, np.full(values.shape, MISSING, np.promote_types(values.dtype, np.int8)))
     )
     try:
-        found = _run(Explanation(), model, recent, by_row=Question(function, unseen.end), before=seen.end)
+        found = run_group(
+            Explanation(), model, recent, by_row=Question(function, unseen.end), before=seen.end
+        )
     except ValueError:
         return None  # A bad value is better reported by its position in the whole sequence.
     if (found.by_row.reach > np.finfo(model.dtype).eps ** 2 * abs(function).max(1)).any():
@@ -55,4 +52,4 @@ def explain_group(model: HMM, group: Group, function: Any) -> Result:
                 found := _from_window(model, group, function, window)
             ):
                 return found
-    return _run(Explanation(), model, group, by_row=Question(function))
+    return run_group(Explanation(), model, group, by_row=Question(function))

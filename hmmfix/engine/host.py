@@ -11,7 +11,6 @@ from hmmfix import backend, memory
 from hmmfix.engine import plan
 from hmmfix.engine.programs import STEP, TOTAL, Signature, flatten, program_for
 from hmmfix.engine.tile import Job, Result, Rows
-from hmmfix.kernels.algebra import MANY_PATHS
 from hmmfix.model import HMM
 
 _POOL = ThreadPoolExecutor(plan.THREADS, "hmmfix")
@@ -28,11 +27,9 @@ class Host:
         work = plan.work(job, model)
         # The guard needs a long run to show that what it dropped stays harmless.
         can_flow = job.verb.flows and not (model.is_time_varying or job.algebra.guarded)
-        if can_flow and (shape := plan.flowing_tile(work, count, steps, int(rows.lengths.sum()))):
+        if can_flow and (shape := plan.flowing_tile(work, rows.lengths, steps)):
             return _flow(job, model, rows, *shape)
-        paths, padded = plan.host_tile(work, count, steps)
-        if not job.verb.exact and paths >= MANY_PATHS and model.num_states < job.algebra.many_states:
-            padded = plan.stagger(padded)  # Such a verb is given beliefs, which it transposes.
+        paths, padded = plan.host_tile(work, count, steps, takes_beliefs=not job.verb.exact)
         parameters, model_layout = _flat(model)
         inputs, layout = flatten(rows)
         program = program_for(job, model_layout, layout, paths, padded)

@@ -75,7 +75,7 @@ def tile_paths(work: Work, paths: int, steps: int, threads: int) -> int:
     return MANY_PATHS if tiles > 1 and 0.75 * MANY_PATHS < even < MANY_PATHS else even
 
 
-def stagger(size: int) -> int:
+def _stagger(size: int) -> int:
     """Avoid a power of two, whose strides fall on the same few cache lines when a tile is transposed."""
     return size + 16 if size % 128 == 0 else size
 
@@ -86,26 +86,28 @@ def _host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
     paths = tile_paths(work, paths, steps, THREADS)
     is_large = paths * steps * work.states >= 1 << 18
     paths = round_up(paths, 4 if is_large else 1)
-    return stagger(paths) if work.states < Algebra.many_states else paths, steps
+    return _stagger(paths) if work.states < Algebra.many_states else paths, steps
 
 
-def host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
+def host_tile(work: Work, paths: int, steps: int, takes_beliefs: bool) -> tuple[int, int]:
     """Return one of the few shapes of tile that the host compiles, if such tiles fit in memory."""
     each, padded = _host_tile(work, paths, steps)
     needed = 2 * min(-(-paths // each), THREADS) * each * padded * work.stored_bytes
     memory.require(needed, f"sweeping {steps:,} steps in one piece", "cut them into shorter sequences")
-    return each, padded
+    is_transposed = takes_beliefs and each >= MANY_PATHS and work.states < Algebra.many_states
+    return each, _stagger(padded) if is_transposed else padded
 
 
-def flowing_tile(work: Work, paths: int, steps: int, used: int) -> tuple[int, int] | None:
+def flowing_tile(work: Work, lengths: np.ndarray, steps: int) -> tuple[int, int] | None:
     """Return a wide, short tile for a verb that may stop and go on, unless one tile holds it all."""
+    paths = len(lengths)
     if paths * steps * work.stored_bytes <= _FLOWING_TILE_BYTES:
         return None
     # A tile stops with its longest row, so ragged rows take more tiles, to share the work out evenly.
-    shares = THREADS * (2 if used < 0.75 * paths * steps and paths >= 256 * THREADS else 1)
+    shares = THREADS * (2 if lengths.sum() < 0.75 * paths * steps and paths >= 256 * THREADS else 1)
     each = round_up(tile_paths(work._replace(stored_bytes=1), paths, 1024, shares), 4)
     run = max(round_up(_FLOWING_TILE_BYTES // (each * work.stored_bytes) + 1) // 2, 32)
-    return (stagger(each) if work.states < Algebra.many_states else each, run) if run < steps else None
+    return (_stagger(each) if work.states < Algebra.many_states else each, run) if run < steps else None
 
 
 class Blocks(NamedTuple):

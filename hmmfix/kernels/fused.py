@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,12 +25,27 @@ _STEPS_FETCHED_AHEAD = 6
 
 
 @functools.cache
-def _is_installed() -> bool:
-    return importlib.util.find_spec("jax_triton") is not None
+def _works() -> bool:
+    """Try one step of a kernel: jax-triton, Triton, JAX and the GPU can each be too old for another."""
+    if importlib.util.find_spec("jax_triton") is None:
+        return False
+    matrix, start = np.array([[0.5, 0.5], [0, 1]], "f4"), np.array([[0.5, 0.5]], "f4")
+    given, like = (
+        (matrix, start, start[None], np.ones(1, np.int32)),
+        (start[None],) * 2 + (start[:, :1], start, start),
+    )
+    step = jax.jit(lambda *given: run("forward", Scaled(np.dtype("f4")), given, like, BOUND=0, FRESH=0))
+    try:
+        with backend.eagerly(), jax.set_mesh(None):
+            np.testing.assert_allclose(step(*given)[1][0], [[0.25, 0.75]], rtol=1e-5)
+    except Exception as error:  # They share no narrower kind.
+        warnings.warn(f"jax-triton cannot run here, so hmmfix uses slower scans: {error!r}", stacklevel=1)
+        return False
+    return True
 
 
 def is_available(states: int) -> bool:
-    return states <= MOST_STATES and backend.platform() == "gpu" and _is_installed()
+    return states <= MOST_STATES and backend.platform() == "gpu" and _works()
 
 
 def choose(algebra: Algebra, by_kernel: Callable[[], T], by_scan: Callable[[], T]) -> T:
