@@ -11,7 +11,8 @@ LENGTHS = [9000, 8300, 700]
 def example(kind):
     rng = np.random.default_rng(0)
     model = hf.HMM(*reference.random_parameters(rng, kind, 3, 4))
-    obs = rng.integers(-1, 4, (len(LENGTHS), max(LENGTHS)))
+    # With no symbol to go by, a periodic chain keeps its phase for ever.
+    obs = rng.integers(-1, 0 if kind == "periodic" else 4, (len(LENGTHS), max(LENGTHS)))
     return model, obs, rng.dirichlet(np.full(3, 5), obs.shape).astype(np.float32), rng.normal(size=3)
 
 
