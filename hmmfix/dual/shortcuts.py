@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from hmmfix.alphabet import MISSING
 from hmmfix.batch import Group
-from hmmfix.engine import plan
+from hmmfix.engine import ladder, plan
 from hmmfix.engine.tile import Result
 from hmmfix.model import HMM
 from hmmfix.sizes import pad_axes
@@ -32,6 +32,8 @@ def can_take(model: HMM, values: np.ndarray, guess: np.ndarray) -> bool:
 
 def map_in_blocks(solve: Solve, model: HMM, group: Group, guess: np.ndarray) -> Any:
     """Apply N to overlapping blocks side by side, and join them if they agree where they meet."""
+    if not ladder.forgets_quickly(model):  # What slips through each join would add up.
+        return None
     (count, steps), d = group.values.shape, model.num_states
     for blocks in filter(None, (plan.blocks(count, steps, d, slow) for slow in (False, True))):
         length, run_up = blocks.length, 2 * blocks.run_up

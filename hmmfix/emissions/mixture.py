@@ -74,9 +74,8 @@ class GaussianMixture(Emission):
         return self.components.sample(noise_key, chosen)
 
     def statistics(self, x: Array, weights: Float[Array, "n d"]) -> tuple[Array, Any]:
-        logs, shape = self.joint_scorer()(x), self.weights.shape
-        odds = jnp.exp(jax.lax.optimization_barrier((logs - logs.max(0)[None]).astype(weights.dtype)))
-        shares = odds.swapaxes(0, 1) * (weights.T * self.observed(x)[None] / odds.sum(0))[:, None]
+        shape, seen = self.weights.shape, weights.T * self.observed(x)[None]
+        shares = (jax.nn.softmax(self.joint_scorer()(x), 0) * seen[None]).swapaxes(0, 1)
         moments = self.components.statistics(x, jax.lax.collapse(shares, 0, 2).T)
         return shares.sum(-1), jax.tree.map(lambda sums: sums.reshape(*shape, *sums.shape[1:]), moments)
 

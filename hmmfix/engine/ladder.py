@@ -44,7 +44,7 @@ def _overlap(transition: Any) -> Any:
     return transition.min(-2).sum(-1).min()
 
 
-def _forgets_quickly(model: HMM) -> bool:
+def forgets_quickly(model: HMM) -> bool:
     def measure() -> bool:
         power = np.asarray(model.transition)
         # A sparse chain can forget quickly although no single step shows it.
@@ -86,7 +86,7 @@ def _exact_rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool)
         return Scaled(dtype, guarded=not (concrete and is_dense(model, Scaled(dtype))))
 
     is_short = steps <= _SHORT and not verb.continues
-    is_quick = is_short or not concrete or _forgets_quickly(model)
+    is_quick = is_short or not concrete or forgets_quickly(model)
     wide = MaxPlus(_DOUBLE) if verb.maximises else scaled(_DOUBLE)
     if verb.maximises:
         if is_quick and short_blocks:

@@ -26,18 +26,20 @@ _STEPS_FETCHED_AHEAD = 6
 
 @functools.cache
 def _works() -> bool:
-    """Try one step of a kernel: jax-triton, Triton, JAX and the GPU can each be too old for another."""
+    """Try a small sweep: jax-triton, Triton, JAX and the GPU can each be too old for another."""
     if importlib.util.find_spec("jax_triton") is None:
         return False
-    matrix, start = np.array([[0.5, 0.5], [0, 1]], "f4"), np.array([[0.5, 0.5]], "f4")
-    given, like = (
-        (matrix, start, start[None], np.ones(1, np.int32)),
-        (start[None],) * 2 + (start[:, :1], start, start),
+    matrix, start, ones = (
+        np.array([[0.5, 0.5], [0, 1]], "f4"),
+        np.eye(2, dtype="f4"),
+        np.ones((8, 2, 2), "f4"),
     )
-    step = jax.jit(lambda *given: run("forward", Scaled(np.dtype("f4")), given, like, BOUND=0, FRESH=0))
+    like = ones, ones, ones[..., 0], start, start
+    sweep = jax.jit(lambda *given: run("forward", Scaled(ones.dtype), given, like, BOUND=0, FRESH=0)[1])
     try:
         with backend.eagerly(), jax.set_mesh(None):
-            np.testing.assert_allclose(step(*given)[1][0], [[0.25, 0.75]], rtol=1e-5)
+            predicted = np.asarray(sweep(matrix, start, ones, np.full(2, 8, np.int32)))
+        np.testing.assert_allclose(predicted[-1], np.linalg.matrix_power(matrix, 8), rtol=1e-5)
     except Exception as error:  # They share no narrower kind.
         warnings.warn(f"jax-triton cannot run here, so hmmfix uses slower scans: {error!r}", stacklevel=1)
         return False
@@ -63,6 +65,7 @@ def _call(name: str, arrays: tuple[Array, ...], sizes: tuple[int, int], **option
 
     from hmmfix.kernels import triton_loops
 
+    options["backend_options"] = {"enable_fp_fusion": True}  # Newer Tritons warn if it is left open.
     return jax_triton.triton_call(*arrays, *sizes, kernel=getattr(triton_loops, name), name=name, **options)
 
 

@@ -48,3 +48,11 @@ def test_a_bad_value_in_the_far_past_is_named():
     obs[0, 5000] = 4
     with pytest.raises(ValueError, match="sequence 0, position 5000: the value is 4"):
         hf.dual.apply_map(model, obs, np.full_like(guess, 1 / 3))
+
+
+def test_evidence_too_slight_to_show_at_a_join_still_adds_up():
+    slight, obs = 2.0**-19, np.full(200_000, -1)
+    model, obs[700::1024] = hf.HMM([0.5, 0.5], np.eye(2), [[0.5 + slight, 0.5 - slight], [0.5, 0.5]]), 0
+    pi = hf.filter(model, obs).predicted
+    assert pi[-1, 0] > 0.5001
+    np.testing.assert_allclose(hf.dual.apply_map(model, obs, pi), pi, rtol=0, atol=2e-6)
