@@ -17,6 +17,8 @@ _OPTIONS: Any = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_cpu_prefer_vector_width": 512,
 }
+# Statistics reduce over short axes, where the library that XLA would call is up to ten times slower.
+_FOR_TOTALS = _OPTIONS | {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 class Signature(NamedTuple):
@@ -58,7 +60,7 @@ class Program:
         with backend.eagerly(), jax.set_mesh(None), jax.numpy_dtype_promotion("standard"):
             lowered = jax.jit(tile).lower(model.abstract(), rows.abstract())
             try:
-                self._compiled = lowered.compile(_OPTIONS)
+                self._compiled = lowered.compile(_FOR_TOTALS if job.verb.has_totals else _OPTIONS)
             except jax.errors.JaxRuntimeError:  # XLA's options come and go, and these only add speed.
                 self._compiled = lowered.compile()
 
