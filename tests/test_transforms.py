@@ -86,6 +86,7 @@ def belief_gradient(params, obs):
 @pytest.mark.parametrize(
     ("transition", "obs"), [([[0.9, 0.1], [0.3, 0.7]], [0, 1] * 100), (np.eye(2), [0] * 100 + [1] * 100)]
 )
+@pytest.mark.slow
 def test_belief_gradients_match_finite_differences(transition, obs):
     def beliefs(shift):
         emission = np.array([[0.9 * np.exp(shift), 0.1], [0.1, 0.9]])

@@ -72,6 +72,7 @@ def test_no_layers_leave_the_guess_and_judge_it():
     assert hf.dual.iterate(hf.HMM(np.ones(3) / 3, np.ones((3, 3)) / 3, parameters[2]), z, 0).converged
 
 
+@pytest.mark.slow
 def test_each_row_is_judged_alone_eagerly_and_traced():
     (mu, A, C), z = example("dense")
     C = np.hstack([C, np.zeros((3, 1))])

@@ -21,6 +21,7 @@ def test_learns_what_needs_attention():
     assert run.model.decode(gpt.generate(run.model, 10, "ab", temperature=0)) == "acadabacad"
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     data, path = gpt.text_data(TEXT), tmp_path / "run"
     whole = gpt.train(data, RECIPE, 9, validate_every=4)
@@ -70,6 +71,7 @@ def test_training_never_sees_the_held_out_end():
     assert data.validation(4).tolist() == [[1] * 4] * 3
 
 
+@pytest.mark.slow
 def test_bad_data_and_divergence_are_named(tmp_path):
     with pytest.raises(ValueError, match="too short"):
         gpt.train(gpt.text_data("abc" * 10), RECIPE, 1)

@@ -182,6 +182,7 @@ class Exponential(hf.Emission):
         return self.log_rates[None] - jax.numpy.exp(self.log_rates)[None] * x[:, None]
 
 
+@pytest.mark.slow
 def test_a_family_with_only_a_density_is_fitted_by_gradient():
     waits = np.random.default_rng(2).exponential(np.array([1, 20])[STATES])
     start = START.evolve(emission=Exponential([0.5, -1.0]))

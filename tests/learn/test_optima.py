@@ -19,6 +19,7 @@ def excess_loss(model, truth, obs):
     return np.sum(hf.log_likelihood(truth, obs) - hf.log_likelihood(model, obs)) / obs.size
 
 
+@pytest.mark.slow
 def test_phage_lambda_is_segmented():
     genome = "".join(reference.shared("data/lambda_virus.fa").read_text().splitlines()[1:])
     assert hf.fit(genome, 2).log_likelihood >= -66681
