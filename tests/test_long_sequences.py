@@ -1,5 +1,6 @@
 """The block solver, and the accuracy promise at two million steps, against hmmlearn in float64."""
 
+import jax
 import numpy as np
 import pytest
 from hmmlearn import _hmmc
@@ -132,3 +133,16 @@ def test_a_batch_that_flows_through_short_tiles(kind):
         ref.assert_probabilities(found.filtered[row, : len(logs)], expected.filtered)
         ref.assert_log_likelihood(found.log_likelihood[row], expected.log_likelihood, len(logs))
     assert not found.filtered[199, 333:].any()
+
+
+@pytest.mark.slow
+def test_many_states_that_mix_only_in_two_steps_keep_the_promise_under_jit():
+    rng, d = np.random.default_rng(0), 70
+    initial, transition, emission = ref.random_parameters(rng, "dense", d, 4)
+    transition[np.arange(d), rng.permutation(d)] = 1e-8
+    transition /= transition.sum(1, keepdims=True)
+    obs, stored = rng.integers(4, size=6000), [ref.as_stored(table) for table in (initial, transition)]
+    expected = ref.forward_backward(*stored, ref.symbol_logs(ref.as_stored(emission), obs))
+    found = jax.jit(hf.smooth)(hf.HMM(initial, transition, emission), obs)
+    ref.assert_log_likelihood(found.log_likelihood, expected.log_likelihood, len(obs))
+    ref.assert_probabilities(found.smoothed, expected.smoothed)

@@ -69,10 +69,8 @@ def solve_recent(solve: Solve, model: HMM, group: Group, guess: np.ndarray) -> A
         found = solve(Group(group.values[recent], group.lengths - starts, group.numbers), guess[recent])
         is_done = (found.by_row == 0) | ((starts == 0) & np.isfinite(found.by_row))
         if is_done.all():
-            y, u = (
-                np.zeros((count, steps + 1, model.num_states), model.dtype),
-                np.zeros((count, steps), model.dtype),
-            )
+            y = np.zeros((count, steps + 1, model.num_states), model.dtype)
+            u = np.zeros((count, steps), model.dtype)
             y[rows, columns], u[recent] = found.by_step
             for row, start in zip(y, starts, strict=True):
                 row[:start] = row[start]

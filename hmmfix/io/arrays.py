@@ -57,7 +57,9 @@ def read_list(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Datase
         def place(row: int) -> str:
             return f"{source.name}, line {line_of_token[row * width + index]}"
 
-        return cells.column(name, tokens[index::width], "numbers" if kind == "auto" else kind, reading, place)
+        found = tokens[index::width]
+        doubt = "," not in text and cells.hints_at_thousands(found)
+        return cells.column(name, found, "numbers" if kind == "auto" else kind, reading, place, doubt)
 
     columns = tuple(map(column, range(width), _column_names(width), for_each_column(kinds, width, source)))
     return Dataset(source.name, columns, lengths, names, replace(reading, format="numbers"))

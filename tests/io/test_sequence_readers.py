@@ -196,3 +196,10 @@ def test_one_row_of_reals_is_not_taken_for_one_step(tmp_path):
 def test_utf16_that_also_decodes_as_utf8_is_no_text_to_train_on(file):
     with pytest.raises(ValueError, match="NUL bytes"):
         read_string(file("plain".encode("utf-16-le")))
+
+
+def test_a_list_with_points_between_thousands_is_asked_about(file):
+    with pytest.raises(ValueError, match=r"line 2: '1\.200' may be 1\.200 or 1200"):
+        hf.read_sequences(file("14\n1.200\n"))
+    assert lists(hf.read_sequences(file("14\n1.200\n"), decimal=",")) == [[14, 1200]]
+    assert lists(hf.read_sequences(file("14, 1.250"))) == [[14, 1.25]]
