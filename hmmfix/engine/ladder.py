@@ -59,12 +59,12 @@ def forgets_quickly(model: HMM) -> bool:
     return model.memo("forgets quickly", measure)
 
 
-def _forgets_at_last(model: HMM) -> bool:
+def _forgets_at_last(model: HMM) -> Any:
     """Tell whether the chain is primitive: neither periodic, nor with a state that it leaves for good."""
-    reach = np.asarray(model.transition) > 0
+    reach = (jnp if is_traced(model.transition) else np).asarray(model.transition) > 0
     for _ in range(2 * model.num_states.bit_length()):
         reach = reach @ reach
-    return bool(reach.all())
+    return reach.all()
 
 
 def rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Rung]:
@@ -114,8 +114,10 @@ def _exact_rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool)
     # Transfer matrices cost d sweeps, so a few passes from a guess go first if that may be cheaper.
     if long_blocks and not can_transfer:
         yield Rung(wide, long_blocks)
-    elif long_blocks and d > (2 if on_cpu() else 8) and (not concrete or _forgets_at_last(model)):
-        yield Rung(wide, long_blocks._replace(most_passes=d - 1))
+    elif long_blocks and d > (2 if on_cpu() else 8):
+        may_settle = _forgets_at_last(model)
+        if not concrete or may_settle:
+            yield Rung(wide, long_blocks._replace(most_passes=d - 1), may_settle)
     if exact_blocks and can_transfer:
         yield Rung(wide, exact_blocks._replace(run_up=0))
     yield Rung(wide)

@@ -200,6 +200,6 @@ def test_utf16_that_also_decodes_as_utf8_is_no_text_to_train_on(file):
 
 def test_a_list_with_points_between_thousands_is_asked_about(file):
     with pytest.raises(ValueError, match=r"line 2: '1\.200' may be 1\.200 or 1200"):
-        hf.read_sequences(file("14\n1.200\n"))
-    assert lists(hf.read_sequences(file("14\n1.200\n"), decimal=",")) == [[14, 1200]]
-    assert lists(hf.read_sequences(file("14, 1.250"))) == [[14, 1.25]]
+        hf.read_data(file("14\n1.200\n"))
+    assert lists(hf.read_numbers(file("14\n1.200\n"), decimal=",")) == [[14, 1200]]
+    assert lists(hf.read_numbers(file("14, 1.250"))) == [[14, 1.25]]
