@@ -86,9 +86,7 @@ def _run(
     if wrong := [guess.dtype for guess in guesses if np.dtype(guess.dtype).kind not in "biuf"]:
         raise ValueError(f"beliefs must be real numbers, not {wrong[0]}")
 
-    def solve_group(group: Group, guess: Any) -> Any:
-        f = None if terminal is None else terminal[np.asarray(group.numbers, int)]
-
+    def solve_group(group: Group, guess: Any, f: Any) -> Any:
         def solve(rows: Group, guess: Any) -> Result:
             return inputs.run_group(verb, model, rows, by_step=guess, by_row=f)
 
@@ -106,7 +104,9 @@ def _run(
             _require_finite(np.asarray(guess[row, : group.lengths[row]]), group.numbers[row], model.dtype)
         return result.by_step
 
-    return jax.tree.map(lambda *parts: batch.per_step(parts), *map(solve_group, batch.groups, guesses))
+    terminals = [None] * len(guesses) if terminal is None else inputs.by_group(terminal, batch)
+    solved = map(solve_group, batch.groups, guesses, terminals)
+    return jax.tree.map(lambda *parts: batch.per_step(parts), *solved)
 
 
 def _require_finite(guess: np.ndarray, sequence: int, dtype: np.dtype) -> None:

@@ -34,6 +34,17 @@ def by_group(values: Any, batch: Batch) -> list[Any]:
     return [values[np.asarray(group.numbers, int)] for group in batch.groups]
 
 
+def last_steps(group: Group, window: int) -> tuple[Group, np.ndarray, tuple[np.ndarray, np.ndarray]]:
+    """Cut out each row's last steps. Also return where they start, and the index that picks them."""
+    starts = np.maximum(group.lengths - window, 0)
+    index = np.arange(len(starts))[:, None], starts[:, None] + np.arange(window)[None]
+    return (
+        group._replace(values=np.asarray(group.values)[index], lengths=group.lengths - starts),
+        starts,
+        index,
+    )
+
+
 def run_group(verb: Verb, model: HMM, group: Group, **fields: Any) -> Result:
     """Run a verb on one group, with further fields of `Rows`."""
     fields = {name: [value] for name, value in fields.items()}

@@ -11,7 +11,7 @@ import numpy as np
 from hmmfix.alphabet import MISSING
 from hmmfix.batch import Group
 from hmmfix.dual.attribution import Explanation, Question
-from hmmfix.dual.inputs import run_group
+from hmmfix.dual.inputs import last_steps, run_group
 from hmmfix.engine import verbs
 from hmmfix.engine.tile import Result
 from hmmfix.model import HMM
@@ -24,9 +24,8 @@ _WORTH_A_WINDOW = 4096
 
 def _from_window(model: HMM, group: Group, function: Any, window: int) -> Result | None:
     """Explain the last steps of each row, or return None if what came before them still counts."""
-    values, starts = np.asarray(group.values), np.maximum(group.lengths - window, 0)
-    rows, columns = np.arange(len(values))[:, None], starts[:, None] + np.arange(window)[None]
-    recent = group._replace(values=values[rows, columns], lengths=group.lengths - starts)
+    values = np.asarray(group.values)
+    recent, starts, index = last_steps(group, window)
     seen, unseen = (
         run_group(verbs.Continue(), model, group._replace(values=earlier, lengths=starts))
         for earlier in (values, np.full(values.shape, MISSING, np.promote_types(values.dtype, np.int8)))
@@ -40,7 +39,7 @@ def _from_window(model: HMM, group: Group, function: Any, window: int) -> Result
     if (found.by_row.reach > np.finfo(model.dtype).eps ** 2 * abs(function).max(1)).any():
         return None
     contributions = np.zeros(values.shape, model.dtype)
-    contributions[rows, columns] = found.by_step
+    contributions[index] = found.by_step
     return found._replace(by_step=contributions, log_likelihood=seen.log_likelihood + found.log_likelihood)
 
 

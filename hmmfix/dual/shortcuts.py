@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from hmmfix.alphabet import MISSING
 from hmmfix.batch import Group
+from hmmfix.dual.inputs import last_steps
 from hmmfix.engine import ladder, plan
 from hmmfix.engine.tile import Result
 from hmmfix.model import HMM
@@ -63,16 +64,14 @@ def solve_recent(solve: Solve, model: HMM, group: Group, guess: np.ndarray) -> A
     """Solve the last steps alone, if y has become constant within them: it then stays so, with no control."""
     count, steps = group.values.shape
     for window in (window for window in _WINDOWS if steps >= 8 * window):
-        starts = np.maximum(group.lengths - window, 0)
-        rows, columns = np.arange(count)[:, None], starts[:, None] + np.arange(window + 1)
-        recent = rows, columns[:, :-1]
-        found = solve(Group(group.values[recent], group.lengths - starts, group.numbers), guess[recent])
+        recent, starts, index = last_steps(group, window)
+        found = solve(recent, guess[index])
         is_done = (found.by_row == 0) | ((starts == 0) & np.isfinite(found.by_row))
         if is_done.all():
             y = np.zeros((count, steps + 1, model.num_states), model.dtype)
             u = np.zeros((count, steps), model.dtype)
-            y[rows, columns], u[recent] = found.by_step
-            for row, start in zip(y, starts, strict=True):
-                row[:start] = row[start]
+            u[index] = found.by_step.u
+            for row, start, solved in zip(y, starts, np.asarray(found.by_step.y), strict=True):
+                row[:start], row[start : start + len(solved)] = solved[0], solved
             return found.by_step._make((y, u))
     return None

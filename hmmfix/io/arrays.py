@@ -34,7 +34,8 @@ def read_list(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Datase
             "or pass --whole if they are one series"
         )
     separator = _separator(source, text, reading)
-    text = _EMPTY_ENTRY.sub(r"\1 NaN", text) if "," in text or ";" in text else text
+    has_comma = "," in text
+    text = _EMPTY_ENTRY.sub(r"\1 NaN", text) if has_comma or ";" in text else text
     tokens, counts = cells.split(text, separator)
     line_of_token = np.repeat(np.arange(1, len(counts) + 1), counts)
     lines = np.flatnonzero(counts)
@@ -58,7 +59,7 @@ def read_list(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Datase
             return f"{source.name}, line {line_of_token[row * width + index]}"
 
         found = tokens[index::width]
-        doubt = "," not in text and cells.hints_at_thousands(found)
+        doubt = not has_comma and cells.hints_at_thousands(found)
         return cells.column(name, found, "numbers" if kind == "auto" else kind, reading, place, doubt)
 
     columns = tuple(map(column, range(width), _column_names(width), for_each_column(kinds, width, source)))
