@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from hmmfix import memory
 from hmmfix.alphabet import MISSING
 from hmmfix.batch import Group
 from hmmfix.dual.inputs import last_steps
@@ -21,6 +22,7 @@ from hmmfix.sizes import pad_axes
 Solve = Callable[[Group, np.ndarray], Result]
 _ROUNDING_STEPS = 32
 _WINDOWS = (1024, 16384)
+_ADVICE = "pass fewer or shorter sequences at a time"
 
 
 def can_take(model: HMM, values: np.ndarray, guess: np.ndarray) -> bool:
@@ -39,6 +41,7 @@ def map_in_blocks(solve: Solve, model: HMM, group: Group, guess: np.ndarray) -> 
     for blocks in filter(None, (plan.blocks(count, steps, d, slow) for slow in (False, True))):
         length, run_up = blocks.length, 2 * blocks.run_up
         starts = np.arange(0, steps - run_up, length, dtype=np.int32)
+        memory.require(4 * guess.size * model.dtype.itemsize, "N(beliefs) in blocks", _ADVICE)
         values, guesses = (_overlapping(a, len(starts), length, run_up) for a in (group.values, guess))
         lengths = np.clip(group.lengths[:, None] - starts, 0, length + run_up)
         found = solve(Group(values, lengths.ravel(), range(len(values))), guesses)
@@ -68,6 +71,7 @@ def solve_recent(solve: Solve, model: HMM, group: Group, guess: np.ndarray) -> A
         found = solve(recent, guess[index])
         is_done = (found.by_row == 0) | ((starts == 0) & np.isfinite(found.by_row))
         if is_done.all():
+            memory.require((guess.size + count * steps) * model.dtype.itemsize, "`y`", _ADVICE)
             y = np.zeros((count, steps + 1, model.num_states), model.dtype)
             u = np.zeros((count, steps), model.dtype)
             u[index] = found.by_step.u

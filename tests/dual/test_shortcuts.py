@@ -56,3 +56,10 @@ def test_evidence_too_slight_to_show_at_a_join_still_adds_up():
     pi = hf.filter(model, obs).predicted
     assert pi[-1, 0] > 0.5001
     np.testing.assert_allclose(hf.dual.apply_map(model, obs, pi), pi, rtol=0, atol=2e-6)
+
+
+def test_blocks_that_disagree_where_they_meet_are_not_joined():
+    # This chain forgets, but too slowly for a run-up to lose its start.
+    model, steps = hf.HMM([1, 0], [[0.995, 0.005], [0.005, 0.995]], np.full((2, 2), 0.5)), 9000
+    mapped = hf.dual.apply_map(model, np.full(steps, -1), np.full((steps, 2), 0.5))
+    np.testing.assert_allclose(mapped[:, 0], (1 + 0.99 ** np.arange(1, steps + 1)) / 2, rtol=0, atol=2e-5)
