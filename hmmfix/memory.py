@@ -1,19 +1,16 @@
 """Refusing a request that cannot fit in memory, before the system kills the process."""
 
-from pathlib import Path
-
+import proclimits
 import psutil
 
 _ALWAYS_FITS = 1 << 28
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def available_bytes() -> int:
-    """Return the memory that this process can still take, within its container's limit if it has one."""
+    """Return the memory that this process can still take, within the limits of its container or job."""
     available = psutil.virtual_memory().available
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        return min(available, int(limit) - psutil.Process().memory_info().rss)
-    return available
+    budget = proclimits.get_memory_budget()
+    return available if budget is None else min(available, budget.available)
 
 
 def require(num_bytes: int, what: str, advice: str) -> None:

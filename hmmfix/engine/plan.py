@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -15,10 +14,11 @@ from hmmfix.kernels import fused
 from hmmfix.kernels.algebra import MANY_PATHS, Algebra
 from hmmfix.model import HMM
 from hmmfix.sizes import padded_length, round_up
+from hmmfix.threads import thread_count
 
 A = TypeVar("A", bound=Algebra)
 
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = thread_count()
 # A tile's arrays stay in cache, or at least under the size at which the allocator asks for fresh pages.
 _TILE_BYTES, _REUSED_BYTES = 4 << 20, 24 << 20
 _FLOWING_TILE_BYTES = 3 << 20
