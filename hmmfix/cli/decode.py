@@ -38,8 +38,8 @@ def decode(
 ) -> None:
     """Write the hidden state behind each step, or the segments of each state."""
     from hmmfix.engine import verbs
-    from hmmfix.io import results, writers
     from hmmfix.io.source import suffix_of
+    from hmmfix.io.write import results, writers
 
     from . import running
 
@@ -95,7 +95,7 @@ def _plot(
     file: Path, data: Any, index: int, positions: range, num_states: int, path: Any, posteriors: Any
 ) -> None:
     from hmmfix import plots
-    from hmmfix.io.dataset import stack
+    from hmmfix.io.column import stack
 
     first, title = data.bounds[index], data.names[index]
     steps = slice(first + positions.start, first + positions.stop)

@@ -117,7 +117,7 @@ def explain(
     """Split a prediction into a baseline and a signed contribution from each symbol of a text."""
     import hmmfix as hf
     from hmmfix.io.model_file import load_with_reading
-    from hmmfix.io.typed import read_typed
+    from hmmfix.io.read.typed import read_typed
 
     check_outputs([model], map_plot, plot)
     check_outputs([model], None, map_plot)

@@ -74,12 +74,12 @@ def read_with_model(
     model_path: Path, path: str, reading: Reading, unknown_as_missing: bool
 ) -> tuple[HMM, Dataset, Matched]:
     """Load a model, and read a file as its training data was read unless `reading` says otherwise."""
-    from hmmfix.io.matching import match, read_for
     from hmmfix.io.model_file import load_with_reading
+    from hmmfix.io.read.for_model import read_for
 
     model, remembered = load_with_reading(model_path)
     data = read_for(model, path, reading, remembered)
-    matched = match(data, model, unknown_as_missing)
+    matched = data.match(model, unknown_as_missing)
     tell_what_was_read(data, matched.num_observations)
     return model, data, matched
 

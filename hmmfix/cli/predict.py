@@ -54,8 +54,8 @@ def predict(
 ) -> None:
     """Print the law of the next observation after a text, or after a file's sequence."""
     from hmmfix.io.model_file import load_with_reading
+    from hmmfix.io.read.typed import read_typed
     from hmmfix.io.summary import profiles
-    from hmmfix.io.typed import read_typed
 
     from .running import streamed
 

@@ -24,7 +24,8 @@ def _as_dataset(model: HMM, reading: Reading, observations: Any) -> Dataset:
     import numpy as np
 
     from hmmfix.emissions import Gaussian, GaussianMixture
-    from hmmfix.io.dataset import Column, Dataset
+    from hmmfix.io.column import Column
+    from hmmfix.io.dataset import Dataset
     from hmmfix.io.matching import column_families
     from hmmfix.io.summary import profiles
 
@@ -64,10 +65,10 @@ def sample(
     import numpy as np
 
     import hmmfix as hf
-    from hmmfix.io import writers
     from hmmfix.io.model_file import load_with_reading
+    from hmmfix.io.read.typed import read_typed
     from hmmfix.io.source import suffix_of
-    from hmmfix.io.typed import read_typed
+    from hmmfix.io.write import writers
 
     check_outputs([model], output)
     hmm, reading = load_with_reading(model)
@@ -81,7 +82,7 @@ def sample(
     if as_json and output is None:
         return
     if states or is_table:
-        from hmmfix.io import results
+        from hmmfix.io.write import results
 
         writers.write_table(output, results.of_sample(data, path.ravel() if states else None))
     else:

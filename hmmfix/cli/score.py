@@ -38,7 +38,7 @@ def score(
 ) -> None:
     """Print the log-likelihood of a file under a model."""
     from hmmfix.engine import verbs
-    from hmmfix.io import writers
+    from hmmfix.io.write import writers
 
     from . import running
 
@@ -49,7 +49,7 @@ def score(
     hmm, dataset, matched = read_with_model(model, data, reading, unknown_as_missing)
     values, num_observations = matched.values, matched.num_observations
     if output is not None:
-        from hmmfix.io import results  # It loads pyarrow, which a bare score does without.
+        from hmmfix.io.write import results  # It loads pyarrow, which a bare score does without.
     if per_step:
         terms, scores = running.by_step(verbs.ScoreSteps(), hmm, dataset, values)
         writers.write_table(output, results.by_step(dataset, {"log_likelihood": terms}))

@@ -1,73 +1,20 @@
 """What every reader returns: columns of observations, cut into named sequences."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hmmfix.alphabet import MISSING, Alphabet
+from hmmfix.alphabet import Alphabet
+from hmmfix.io.column import Column, observed, stack
 from hmmfix.io.reading import Reading
 
-UNKNOWN = "<unknown>"
-_SLICE = 1 << 20
-
-
-def _slices(size: int) -> Iterator[slice]:
-    """NumPy widens indices to eight bytes, so a genome is indexed a slice at a time."""
-    return (slice(start, start + _SLICE) for start in range(0, size, _SLICE))
-
-
-def count_codes(codes: np.ndarray, size: int) -> np.ndarray:
-    """Return how often each of 0, ..., `size - 1` occurs, leaving out missing ones."""
-    counts = np.zeros(size + 1, np.int64)
-    for part in _slices(len(codes)):
-        counts += np.bincount(codes[part].astype(np.intp) + 1, minlength=size + 1)
-    return counts[1:]
-
-
-def recode(codes: np.ndarray, new_codes: np.ndarray) -> np.ndarray:
-    """Return `new_codes[codes]`, in one byte each if they fit. Missing stays missing."""
-    table = np.full(len(new_codes) + 1, MISSING, np.int8 if new_codes.max(initial=0) < 127 else np.int32)
-    table[:-1] = new_codes
-    recoded = np.empty(len(codes), table.dtype)
-    for part in _slices(len(codes)):
-        recoded[part] = table[codes[part]]
-    return recoded
-
-
-class Column(NamedTuple):
-    """Numbers, with NaN where missing; or, with an alphabet, its codes, with -1 where missing."""
-
-    name: str
-    values: np.ndarray
-    alphabet: Alphabet | None = None
-
-    @classmethod
-    def of_labels(cls, name: str, codes: np.ndarray, labels: Sequence[str | None]) -> "Column":
-        """Make a column with a sorted alphabet from codes into labels that may repeat or be None."""
-        alphabet = Alphabet(sorted({label for label in labels if label is not None}))
-        return cls(name, recode(codes, alphabet.encode(labels)), alphabet)
-
-    def missing(self) -> np.ndarray:
-        return np.isnan(self.values) if self.alphabet is None else self.values == MISSING
-
-    def decoded(self) -> np.ndarray:
-        """Return the numbers, or the labels with None where missing."""
-        if self.alphabet is None:
-            return self.values
-        return np.array([*self.alphabet.labels, None], object)[self.values]
-
-    def commonest(self, count: int) -> "Column":
-        """Keep the `count` commonest labels, and give all others, seen or not, one label."""
-        if self.alphabet is None:
-            return self
-        order = np.argsort(-count_codes(self.values, len(self.alphabet)), kind="stable")
-        kept = {self.alphabet[code] for code in order[:count].tolist()} - {UNKNOWN}
-        alphabet = Alphabet([*sorted(kept), UNKNOWN], unknown=UNKNOWN)
-        return Column(self.name, recode(self.values, alphabet.encode(self.alphabet.labels)), alphabet)
+if TYPE_CHECKING:
+    from hmmfix.io.matching import Matched
+    from hmmfix.model import HMM
 
 
 class FileRows(NamedTuple):
@@ -125,11 +72,15 @@ class Dataset:
         """`sequences` with labels as their places in this file's alphabet, for `fit(alphabet=...)`."""
         return self.split(stack([column.values for column in self.columns]))
 
-    def encode(self, model: Any, unknown_as_missing: bool = False) -> list[np.ndarray]:
+    def encode(self, model: "HMM", unknown_as_missing: bool = False) -> list[np.ndarray]:
         """Return each sequence as the model's own symbols or numbers."""
-        from hmmfix.io.matching import match
+        return self.split(self.match(model, unknown_as_missing).values)
 
-        return self.split(match(self, model, unknown_as_missing).values)
+    def match(self, model: "HMM", unknown_as_missing: bool = False) -> "Matched":
+        """Return all steps, end to end, as the model takes them."""
+        from hmmfix.io.matching import match  # It loads JAX, which reading does without.
+
+        return match(self.columns, model, self.source, self.place, unknown_as_missing)
 
     def split(self, values: np.ndarray) -> list[np.ndarray]:
         """Cut an array with an entry for each step into one for each sequence."""
@@ -160,14 +111,3 @@ class Dataset:
             ends = np.flatnonzero(self.columns[0].values[:step] == self.alphabet.encode(["\n"])[0])
             return f"{self.source}, line {len(ends) + 1}, position {step - (ends[-1] if len(ends) else -1):,}"
         return f"{self.source}, {position}"
-
-
-def observed(columns: Sequence[Column]) -> np.ndarray:
-    """Mark the steps that are not missing in every column."""
-    is_missing = reduce(np.logical_and, (column.missing() for column in columns))
-    return np.logical_not(is_missing, out=is_missing)
-
-
-def stack(columns: Sequence[np.ndarray]) -> np.ndarray:
-    """Return one column as it is, and several side by side."""
-    return columns[0] if len(columns) == 1 else np.column_stack(columns)

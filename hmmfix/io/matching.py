@@ -2,19 +2,15 @@
 
 import math
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hmmfix.alphabet import MISSING, Alphabet, UnknownSymbolError
 from hmmfix.emissions import Bernoulli, Categorical, Emission, Poisson, Product
-from hmmfix.io.dataset import Column, Dataset, observed, recode, stack
-from hmmfix.io.readers import read_data
-from hmmfix.io.reading import Kind, Reading
-from hmmfix.io.source import Source
+from hmmfix.io.column import Column, Place, observed, recode, stack
 from hmmfix.model import HMM
-from hmmfix.storage import PathLike
 
 _WAYS_ON = "--unknown-as-missing to ignore such symbols, or fit with --vocabulary to score them as surprises"
 
@@ -40,45 +36,29 @@ def column_families(emission: Emission) -> Iterator[Emission]:
         yield from [emission] * math.prod(emission.event_shape)
 
 
-def implied_reading(model: HMM) -> Reading:
-    """Return the settings that follow from a model alone."""
-    names = model.emission.names
-    words = None if model.alphabet is None else not model.alphabet.is_characters
-    return Reading(words=words, vectors=math.prod(model.emission.event_shape) > 1, columns=names)
-
-
-def read_for(model: HMM, path: PathLike | Source, reading: Reading, remembered: Reading) -> Dataset:
-    """Read a file with labels in the columns where the model has an alphabet, and numbers in the others."""
-    kinds: list[Kind] = [
-        "labels" if getattr(family, "alphabet", None) else "numbers"
-        for family in column_families(model.emission)
-    ]
-    return read_data(path, reading, remembered=remembered.over(implied_reading(model)), kinds=kinds)
-
-
-def match(data: Dataset, model: HMM, unknown_as_missing: bool = False) -> Matched:
+def match(
+    given: Sequence[Column], model: HMM, source: str, place: Place, unknown_as_missing: bool
+) -> Matched:
     """Put labels into the model's codes and check numbers, naming the place in the file of a bad one."""
     families = list(column_families(model.emission))
-    if len(families) != len(data.columns):
-        raise ValueError(
-            f"the model takes {len(families)} columns, but {data.source} gave {len(data.columns)}"
-        )
+    if len(families) != len(given):
+        raise ValueError(f"the model takes {len(families)} columns, but {source} gave {len(given)}")
     columns = []
-    for column, family in zip(data.columns, families, strict=True):
+    for column, family in zip(given, families, strict=True):
         alphabet = getattr(family, "alphabet", None)
         if (alphabet is None) != (column.alphabet is None):
             held, taken = ("labels", "numbers") if alphabet is None else ("numbers", "labels")
-            raise ValueError(f"{data.source} was read as {held}, but the model takes {taken}")
+            raise ValueError(f"{source} was read as {held}, but the model takes {taken}")
         if alphabet is not None:
-            column = _in_alphabet(data, column, alphabet, unknown_as_missing)
+            column = _in_alphabet(place, column, alphabet, unknown_as_missing)
         elif isinstance(family, Categorical | Poisson | Bernoulli):
-            column = _whole_numbers(data, column, family)
+            column = _whole_numbers(place, column, family)
         columns.append(column)
-    values = stack([column.values for column in columns]).reshape(data.num_steps, *model.emission.event_shape)
+    values = stack([column.values for column in columns]).reshape(-1, *model.emission.event_shape)
     return Matched(values, observed(columns))
 
 
-def _in_alphabet(data: Dataset, column: Column, alphabet: Alphabet, unknown_as_missing: bool) -> Column:
+def _in_alphabet(place: Place, column: Column, alphabet: Alphabet, unknown_as_missing: bool) -> Column:
     assert column.alphabet is not None
     if column.alphabet.labels == alphabet.labels:
         return column
@@ -94,13 +74,13 @@ def _in_alphabet(data: Dataset, column: Column, alphabet: Alphabet, unknown_as_m
         label = labels[column.values[step := int(steps.argmax())]]
         hint = "--lines to read each line as a sequence" if label == "\n" else _WAYS_ON
         raise UnknownSymbolError(
-            f"{data.place(step)}: {label[:40]!r} is none of the model's {len(alphabet)} symbols; pass {hint}"
+            f"{place(step)}: {label[:40]!r} is none of the model's {len(alphabet)} symbols; pass {hint}"
         )
     known = [None if unknown else label for label, unknown in zip(labels, is_unknown, strict=True)]
     return Column(column.name, recode(column.values, alphabet.encode(known)), alphabet)
 
 
-def _whole_numbers(data: Dataset, column: Column, family: Emission) -> Column:
+def _whole_numbers(place: Place, column: Column, family: Emission) -> Column:
     stop = (
         family.num_symbols
         if isinstance(family, Categorical)
@@ -111,7 +91,5 @@ def _whole_numbers(data: Dataset, column: Column, family: Emission) -> Column:
     values = column.values
     if (is_wrong := (values < MISSING) | (values >= stop) | (values > np.floor(values))).any():
         step = int(is_wrong.argmax())
-        raise ValueError(
-            f"{data.place(step)}: the value is {values[step]:g}, but it must be {family.support}"
-        )
+        raise ValueError(f"{place(step)}: the value is {values[step]:g}, but it must be {family.support}")
     return column._replace(values=np.where(values == MISSING, np.nan, values))

@@ -16,7 +16,7 @@ import pytest
 
 import hmmfix as hf
 from hmmfix.cli import running
-from hmmfix.io import results
+from hmmfix.io.write import results
 from tests import reference
 
 INITIAL, TRANSITION = [0.6, 0.4], [[0.9, 0.1], [0.2, 0.8]]

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 import hmmfix as hf
-from hmmfix.io import results, writers
+from hmmfix.io.write import results, writers
 
 CLEAN = """day,user id,value,event
 2024-02-03,b,-0.75,open

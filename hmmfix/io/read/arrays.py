@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from hmmfix.io import cells
-from hmmfix.io.dataset import Column, Dataset
+from hmmfix.io.column import Column
+from hmmfix.io.dataset import Dataset
+from hmmfix.io.read import cells
+from hmmfix.io.read.table import for_each_column
 from hmmfix.io.reading import Kind, Reading
 from hmmfix.io.source import Source
-from hmmfix.io.table import for_each_column
 
 # A spreadsheet's #N/A or #DIV/0! is a step, and no comment.
 _COMMENT = re.compile(r"(?m)^#(?!N/A|[A-Z/0]+[!?]).*")

@@ -1,7 +1,7 @@
 """Turning cells of text into numbers or labels, a whole column at a time."""
 
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -10,10 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hmmfix.alphabet import MISSING
-from hmmfix.io.dataset import Column
+from hmmfix.io.column import Column, Place
 from hmmfix.io.reading import Decimal, Kind, Reading
-
-Place = Callable[[int], str]
 
 # Among numbers these can only mean a gap. Among labels, NA may be Namibia.
 _GAPS = ("na", "n/a", "#n/a", "nan", "<na>", "null")

@@ -4,8 +4,9 @@ import unicodedata
 
 import numpy as np
 
-from hmmfix.io.dataset import Column, Dataset
-from hmmfix.io.matching import match, read_for
+from hmmfix.io.column import Column
+from hmmfix.io.dataset import Dataset
+from hmmfix.io.read.for_model import read_for
 from hmmfix.io.reading import Reading
 from hmmfix.io.source import Source
 from hmmfix.model import HMM
@@ -30,7 +31,7 @@ def read_typed(model: HMM, remembered: Reading, text: str, unknown_as_missing: b
         labels = _labels(unicodedata.normalize("NFC", text), model, remembered)
         column = Column.of_labels("symbol", np.arange(len(labels)), labels)
         data = Dataset(_NAME, (column,), np.array([len(labels)]), [_NAME], Reading())
-    return match(data, model, unknown_as_missing).values
+    return data.match(model, unknown_as_missing).values
 
 
 def _labels(text: str, model: HMM, remembered: Reading) -> list[str]:

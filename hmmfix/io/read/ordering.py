@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hmmfix.io import cells as parse
+from hmmfix.io.read import cells as parse
 from hmmfix.io.reading import Reading
 
 _DAYS = (

@@ -8,7 +8,8 @@ import numpy as np
 from Bio.SeqIO.FastaIO import SimpleFastaParser
 
 from hmmfix.alphabet import MISSING, Alphabet
-from hmmfix.io.dataset import Column, Dataset, count_codes
+from hmmfix.io.column import Column, count_codes
+from hmmfix.io.dataset import Dataset
 from hmmfix.io.reading import Molecule, Reading
 from hmmfix.io.source import Source
 

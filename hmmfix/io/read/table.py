@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hmmfix.io import cells as parse
-from hmmfix.io import delimited, ordering
 from hmmfix.io.dataset import Dataset, FileRows
-from hmmfix.io.delimited import Cells, folded
+from hmmfix.io.read import cells as parse
+from hmmfix.io.read import delimited, ordering
+from hmmfix.io.read.delimited import Cells, folded
 from hmmfix.io.reading import Kind, Reading
 from hmmfix.io.source import Source
 

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hmmfix.io.dataset import Column, Dataset
+from hmmfix.io.column import Column
+from hmmfix.io.dataset import Dataset
 from hmmfix.io.segments import segments
 
 _PART = 1 << 19

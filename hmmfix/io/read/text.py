@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from hmmfix.alphabet import Alphabet
-from hmmfix.io.dataset import Column, Dataset, count_codes, recode
+from hmmfix.io.column import Column, count_codes, recode
+from hmmfix.io.dataset import Dataset
 from hmmfix.io.reading import Reading
 from hmmfix.io.source import Source
 
@@ -35,7 +36,7 @@ def _characters(text: str, by_line: bool) -> tuple[Column, np.ndarray]:
 
 
 def _words(text: str, by_line: bool) -> tuple[Column, np.ndarray]:
-    from hmmfix.io import cells
+    from hmmfix.io.read import cells
 
     words, lengths = cells.split(text, r"[\s\pZ]+")
     return cells.labels("word", words), lengths if by_line else lengths.sum(keepdims=True)

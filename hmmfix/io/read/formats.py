@@ -47,14 +47,14 @@ def read_data(
     reading = replace(reading.over(remembered), format=found)
     # Each format's library loads only when a file needs it.
     if found == "text":
-        from hmmfix.io import text
+        from hmmfix.io.read import text
 
         return text.read(source, reading)
     if found == "fasta":
-        from hmmfix.io import fasta
+        from hmmfix.io.read import records
 
-        return fasta.read(source, reading)
-    from hmmfix.io import arrays, table
+        return records.read(source, reading)
+    from hmmfix.io.read import arrays, table
 
     readers = {"table": table.read, "numbers": arrays.read_list, "npy": arrays.read_npy}
     return readers[found](source, reading, kinds)
