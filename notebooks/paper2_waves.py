@@ -31,7 +31,9 @@ else:
 # %%
 data, samples = gpt.text_data(text), {}
 for steps in stops:
-    run = gpt.train(data, gpt.PRESETS[preset], steps, checkpoint="waves.safetensors", resume=bool(samples))
+    run = gpt.train(
+        data, gpt.PRESETS[preset], steps, checkpoint="waves.safetensors", resume=bool(samples), overwrite=True
+    )
     samples[f"{steps} steps"] = sample = run.model.decode(gpt.generate(run.model, length))
     print(f"{steps} steps, validation loss {run.validation_loss:.2f}: {sample[:60]!r}")
 model = run.model

@@ -33,6 +33,9 @@ def train(
     resume: Annotated[
         bool, Option("--resume", help="Go on from the output file, with its settings.")
     ] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Start afresh, even if the output holds a longer run.")
+    ] = False,
     layers: int | None = None,
     heads: int | None = None,
     width: int | None = None,
@@ -85,6 +88,7 @@ def train(
             seed=seed,
             checkpoint=output,
             resume=resume,
+            overwrite=overwrite,
             validate_every=validate_every,
             progress=progress,
         )

@@ -25,9 +25,12 @@ class Architecture:
     norm: Literal["pre", "post"] = "pre"
     tied: bool = False
     activation: Literal["gelu", "relu"] = "relu"
+    inner: int | None = None  # The width inside each MLP, if not four times `width`.
 
     def __post_init__(self) -> None:
         require_positive(layers=self.layers, heads=self.heads, width=self.width, context=self.context)
+        if self.inner is not None:
+            require_positive(inner=self.inner)
         if self.width % self.heads:
             raise ValueError(f"width {self.width} does not divide into {self.heads} heads")
         for name, choices in _CHOICES.items():

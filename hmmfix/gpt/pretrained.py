@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,16 +15,22 @@ from hmmfix.storage import PathLike
 
 from .config import Architecture
 from .model import GPT
-from .tokenizers import BytePairs, Numbers, Tokenizer
+from .tokenizers import BytePairs
 from .transformer import weight_shapes
 
 _FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 # Settings that would change the arithmetic, each with the one value that this transformer has.
 _REQUIRED = {
-    "activation_function": "gelu_new",
     "layer_norm_epsilon": 1e-5,
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
+}
+# This transformer's GELU is the approximation by tanh, which has several names. Their "gelu" is exact.
+_ACTIVATIONS: dict[str, Literal["gelu", "relu"]] = {
+    "gelu_new": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+    "gelu_fast": "gelu",
+    "relu": "relu",
 }
 _THEIR_WORDS = {
     "token": "wte",
@@ -66,10 +72,20 @@ def _architecture(config: dict[str, Any]) -> Architecture:
     for setting, value in _REQUIRED.items():
         if config.get(setting, value) != value:
             raise ValueError(f"its {setting} is {config[setting]!r}, and only {value!r} is supported")
+    if (activation := config.get("activation_function", "gelu_new")) not in _ACTIVATIONS:
+        raise ValueError(f"its activation_function is {activation!r}, not one of {', '.join(_ACTIVATIONS)}")
     sizes = (config[name] for name in ("n_layer", "n_head", "n_embd", "n_positions"))
     layers, heads, width, context = sizes
     tied = config.get("tie_word_embeddings", True)
-    return Architecture(layers, heads, width, context, tied=tied, activation="gelu")
+    return Architecture(
+        layers,
+        heads,
+        width,
+        context,
+        tied=tied,
+        activation=_ACTIVATIONS[activation],
+        inner=config.get("n_inner"),
+    )
 
 
 def _their_name(name: str) -> str:
@@ -78,16 +94,10 @@ def _their_name(name: str) -> str:
     )
 
 
-def _tokenizer(folder: Path) -> Tokenizer:
-    if (folder / "tokenizer.json").exists():
-        return BytePairs((folder / "tokenizer.json").read_text(encoding="utf-8"))
-    return Numbers()
-
-
 def load_gpt2(name: PathLike) -> GPT:
     """Return a model of the GPT-2 family, from a folder or by a name such as `openai-community/gpt2`."""
     folder = Path(name) if Path(name).is_dir() else _download(str(name))
-    for needed in _FILES[:2]:
+    for needed in _FILES:
         if not (folder / needed).is_file():
             raise FileNotFoundError(f"{name} has no {needed}, which a GPT-2 model needs")
     try:
@@ -97,7 +107,7 @@ def load_gpt2(name: PathLike) -> GPT:
         theirs = {key.removeprefix("transformer."): array for key, array in stored.items()}
         names = weight_shapes(shape, config["vocab_size"])
         weights = {ours: jnp.asarray(np.asarray(theirs[_their_name(ours)], np.float32)) for ours in names}
-        return GPT(shape, weights, _tokenizer(folder))
+        return GPT(shape, weights, BytePairs((folder / "tokenizer.json").read_text(encoding="utf-8")))
     except KeyError as error:
         raise ValueError(f"cannot read {name} as GPT-2: it lacks {error}") from error
     except (ValueError, TypeError, safetensors.SafetensorError) as error:

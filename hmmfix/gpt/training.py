@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,23 @@ def _resume(path: PathLike, recipe: Recipe, seed: int, fingerprint: str, steps: 
     return run
 
 
+def _refuse_losing_work(path: Path, first_saved: int) -> None:
+    """A new run is saved as it goes, so its first checkpoint is what would replace the file."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    try:
+        step = load_training(path).step
+    except ValueError as error:
+        raise FileExistsError(
+            f"{path} exists and is no checkpoint: choose another name, or pass --overwrite to replace it"
+        ) from error
+    if step > first_saved:
+        raise FileExistsError(
+            f"{path} holds a run of {step:,} steps: pass --overwrite to start afresh in its place, "
+            "--resume with more --steps to go on, or choose another name"
+        )
+
+
 def _advance(run: Training, data: Data, stop: int, report: Callable[[int], None]) -> Training:
     recipe, length = run.recipe, run.recipe.architecture.context + 1
     weights, state = jax.tree.map(
@@ -82,18 +100,22 @@ def train(
     seed: int = 0,
     checkpoint: PathLike | None = None,
     resume: bool = False,
+    overwrite: bool = False,
     validate_every: int = 250,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Training:
     """Train until `steps` steps have been taken in all, validating and writing `checkpoint` as it goes.
 
     With `resume`, go on from `checkpoint`; the result is that of a run that was never stopped.
+    Without it, a longer run in `checkpoint`, or any other file there, is replaced only with `overwrite`.
     """
     require_positive(steps=steps, validate_every=validate_every)
     if not 0 <= seed < 2**31:
         raise ValueError(f"seed must be from 0 to {2**31 - 1}, not {seed}")
     fingerprint = data.fingerprint(recipe.architecture.context + 1)
     if not resume:
+        if checkpoint is not None and not overwrite:
+            _refuse_losing_work(Path(checkpoint), min(steps, validate_every))
         run = _start(data, recipe, seed, fingerprint)
     elif checkpoint is None:
         raise ValueError("resume needs a checkpoint to resume from")

@@ -27,7 +27,13 @@ class Trace(NamedTuple):
 
 def weight_shapes(shape: Architecture, vocabulary: int) -> dict[str, tuple[int, ...]]:
     """Return the name and shape of every weight."""
-    width = shape.width
+    width, inner = shape.width, shape.inner or 4 * shape.width
+    linear = {
+        "qkv": (width, 3 * width),
+        "mix": (width, width),
+        "expand": (width, inner),
+        "contract": (inner, width),
+    }
     shapes: dict[str, tuple[int, ...]] = {"token.weight": (vocabulary, width)}
     if shape.positions == "learned":
         shapes["position.weight"] = (shape.context, width)
@@ -38,9 +44,9 @@ def weight_shapes(shape: Architecture, vocabulary: int) -> dict[str, tuple[int, 
     for layer in range(shape.layers):
         for name in ("attention_norm", "mlp_norm"):
             shapes |= {f"{layer}.{name}.gain": (width,), f"{layer}.{name}.bias": (width,)}
-        for name, inputs, outputs in (("qkv", 1, 3), ("mix", 1, 1), ("expand", 1, 4), ("contract", 4, 1)):
-            shapes[f"{layer}.{name}.weight"] = (inputs * width, outputs * width)
-            shapes[f"{layer}.{name}.bias"] = (outputs * width,)
+        for name, (inputs, outputs) in linear.items():
+            shapes[f"{layer}.{name}.weight"] = (inputs, outputs)
+            shapes[f"{layer}.{name}.bias"] = (outputs,)
     return shapes
 
 

@@ -45,8 +45,36 @@ def test_a_folder_that_is_not_gpt2_is_refused(tmp_path, change, message):
         gpt.load(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | change))
     safetensors.numpy.save_file({"wte.weight": np.zeros((3, 4), "f4")}, tmp_path / "model.safetensors")
+    with pytest.raises(FileNotFoundError, match=r"has no tokenizer\.json"):
+        gpt.load(tmp_path)
+    (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(ValueError, match=message):
         gpt.load(tmp_path)
+
+
+def test_an_inner_width_and_another_name_for_gelu(tmp_path):
+    rng = np.random.default_rng(0)
+    matrices = {"attn.c_attn": (4, 12), "attn.c_proj": (4, 4), "mlp.c_fc": (4, 6), "mlp.c_proj": (6, 4)}
+    sizes = {f"h.0.{name}": size for name, size in matrices.items()}
+    sizes |= {"wte": (3, 4), "wpe": (4, 4), "ln_f": (4,), "h.0.ln_1": (4,), "h.0.ln_2": (4,)}
+    weights = {name: rng.normal(size=size).astype("f4") for name, size in sizes.items()}
+    stored = {f"{name}.weight": weight for name, weight in weights.items()}
+    stored |= {f"{name}.bias": np.zeros(size[-1], "f4") for name, size in sizes.items()}
+    safetensors.numpy.save_file(stored, tmp_path / "model.safetensors")
+    changes = {"n_inner": 6, "activation_function": "gelu_pytorch_tanh"}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | changes))
+    (tmp_path / "tokenizer.json").write_text("{}")
+
+    def norm(x, name):
+        return (x - x.mean()) / np.sqrt(x.var() + 1e-5) * weights[name]
+
+    x = weights["wte"][2].astype(float) + weights["wpe"][0]
+    # A lone token attends to itself alone.
+    x += norm(x, "h.0.ln_1") @ weights["h.0.attn.c_attn"][:, 8:] @ weights["h.0.attn.c_proj"]
+    inner = norm(x, "h.0.ln_2") @ weights["h.0.mlp.c_fc"]
+    gelu = inner / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (inner + 0.044715 * inner**3)))
+    x += gelu @ weights["h.0.mlp.c_proj"]
+    np.testing.assert_allclose(gpt.load(tmp_path).logits([2])[0], weights["wte"] @ norm(x, "ln_f"), atol=1e-5)
 
 
 def test_a_tokenizers_saved_length_limit_does_not_cut_the_text():
