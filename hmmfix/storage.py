@@ -7,6 +7,7 @@ import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,26 @@ def atomic(path: PathLike) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def free_names(path: Path) -> Iterator[Path]:
+    """Yield those of name.ext, name-2.ext, name-3.ext and so on that no file has."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+    return (name for name in chain([path], numbered) if not os.path.lexists(name))
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yield the first of `free_names`, created empty so that no other process can take it too."""
+    for name in free_names(path):
+        with suppress(FileExistsError):
+            name.touch(exist_ok=False)
+            break
+    try:
+        yield name
+    except BaseException:
+        name.unlink(missing_ok=True)
+        raise
 
 
 def write(path: PathLike, kind: str, version: int, arrays: Mapping[str, Any], header: Any) -> None:

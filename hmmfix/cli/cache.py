@@ -7,23 +7,25 @@ from pathlib import Path
 import platformdirs
 
 _MOST_BYTES = 100_000_000
-
-
-def _own_folder() -> Path:
-    return platformdirs.user_cache_path("hmmfix") / "compiled"
+_FOLDER = "JAX_COMPILATION_CACHE_DIR"
 
 
 def use_compilation_cache() -> None:
-    """Point JAX, before it is imported, at the user's cache folder. JAX's own variables win."""
+    """Point JAX, before it is imported, at a private folder of bounded size, or else at none."""
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    folder = _own_folder()
+    moved = os.environ.pop(_FOLDER, None)
+    if moved is not None and (not moved or "://" in moved):
+        return  # Turned off, or in a bucket whose size and writers cannot be checked.
+    parent = Path(moved).expanduser() if moved else platformdirs.user_cache_path("hmmfix")
+    # A moved cache may hold the entries of other programs, which ours must not evict.
+    folder = parent / ("hmmfix" if moved else "compiled")
     with suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _is_private(folder):
-            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-            os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_MOST_BYTES))
+        for each in (parent, folder) if moved else (folder,):
+            each.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not _is_private(each):
+                return
+        os.environ[_FOLDER] = str(folder)
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_MOST_BYTES))
 
 
 def _is_private(folder: Path) -> bool:
@@ -34,9 +36,8 @@ def _is_private(folder: Path) -> bool:
 
 def mend(warning: str) -> bool:
     """Empty our own cache if this warning is about it: JAX never replaces a half-written entry."""
-    folder = _own_folder()
-    is_ours = os.environ.get("JAX_COMPILATION_CACHE_DIR") == str(folder)
-    if not is_ours or "persistent compilation cache" not in warning:
+    folder = Path(os.environ.get(_FOLDER, ""))
+    if "hmmfix" not in folder.parts or "persistent compilation cache" not in warning:
         return False
     with suppress(OSError):
         for entry in [*folder.glob("*-cache"), *folder.glob("*-atime")]:

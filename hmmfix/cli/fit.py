@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from itertools import count
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -26,25 +27,52 @@ if TYPE_CHECKING:
 _KINDS: dict[str, Kind] = {"auto": "auto", "categorical": "symbols"}
 _WHOLE = ("auto", "poisson", "bernoulli")
 _MOST_STATES_LISTED = 12
+_MOST_CANDIDATES = 100
+_STATES_FOR_ANY_DATA = 256
+_MOST_LABELS = 200_000
 _REPORTED = "log_likelihood num_observations converged status family method starts starts_agreed aic bic"
 
 
 def _candidates(states: str) -> list[int]:
     found = re.fullmatch(r"(\d+)(?:(?::|-|\.\.)(\d+))?|\d+(?:,\d+)+", states.replace(" ", ""))
     if found and found[1]:
-        candidates = list(range(int(found[1]), int(found[2] or found[1]) + 1))
+        candidates = list(range(int(found[1]), int(found[2] or found[1]) + 1)[: _MOST_CANDIDATES + 1])
     else:
         candidates = sorted({int(number) for number in found[0].split(",")}) if found else []
     if not candidates or candidates[0] < 1:
         raise ValueError(
             f"--states is {states!r}: give a number from 1, a range like 2:6, or a list like 2,4,8"
         )
+    if len(candidates) > _MOST_CANDIDATES:
+        raise ValueError(
+            f"--states {states} asks for more than the limit of {_MOST_CANDIDATES} fits: "
+            "list a few, as in --states 2,4,8,16"
+        )
     return candidates
 
 
-def _unused_name(folder: Path, stem: str) -> Path:
-    names = (folder / f"{stem}{f'-{n}' * (n > 1)}.safetensors" for n in count(1))
-    return next(name for name in names if not name.exists())
+def _require_within_limits(data: Dataset, states: int) -> None:
+    if states > (most := max(data.num_observations, _STATES_FOR_ANY_DATA)):
+        raise ValueError(
+            f"{states:,} states are too many for {counted(data.num_observations, 'observation')}, "
+            f"whose limit is {most:,}: ask for fewer, as in --states 2"
+        )
+    for column in data.columns:
+        if column.alphabet is not None and len(column.alphabet) > _MOST_LABELS:
+            raise ValueError(
+                f"{column.name!r} has {len(column.alphabet):,} different labels, and the limit is "
+                f"{_MOST_LABELS:,}: pass --vocabulary 10000 to keep that many of the commonest"
+            )
+
+
+def _with_vocabulary(data: Dataset, count: int) -> Dataset:
+    if data.alphabet is not None:
+        return data.with_commonest(count)
+    if not any(column.alphabet for column in data.columns):
+        raise ValueError("--vocabulary is for labels or words")
+    # Among several columns, a fit sizes each alphabet by its codes, so each label must occur.
+    cut = (c.commonest(count) if len(c.alphabet or ()) > count else c for c in data.columns)
+    return replace(data, columns=tuple(cut))
 
 
 def _refuse_minus_one(data: Dataset, values: Any) -> None:
@@ -164,25 +192,32 @@ def fit(
 ) -> None:
     """Fit a model to a file, and save it with its alphabet and the way the file was read."""
     import hmmfix as hf
+    from hmmfix.storage import free_names, new_file
 
     candidates, families = _candidates(states), [name.lower() for name in listed(emission)] or ["auto"]
-    output = output or _unused_name(Path(), Path(data).name.partition(".")[0].lstrip("-") or "model")
-    check_outputs([data], output, plot, checkpoint)
+    # Without -o, the model's name is chosen as it is saved, so only its folder can be checked now.
+    stem = Path(data).name.partition(".")[0].lstrip("-") or "model"
+    check_outputs([data], output or next(free_names(Path(f"{stem}.safetensors"))), plot, checkpoint)
     dataset = hf.read_data(data, reading, kinds=[_KINDS.get(name, "numbers") for name in families])
     if vocabulary is not None:
-        if dataset.alphabet is None:
-            raise ValueError("--vocabulary is for a single column of labels or words")
-        dataset = dataset.with_commonest(vocabulary)
+        dataset = _with_vocabulary(dataset, vocabulary)
+    _require_within_limits(dataset, candidates[-1])
     tell_what_was_read(dataset, dataset.num_observations)
 
     options: dict[str, Any] = dict(method=method, seed=seed, starts=starts, max_iterations=max_iterations)
     options |= dict(layers=layers, polish=polish, components=components, checkpoint=checkpoint)
     fitted, choice = _solve(dataset, candidates, criterion, options | _family_arguments(dataset, families))
     is_interrupted = any(each.status == "interrupted" for each in (choice.rows if choice else [fitted]))  # type: ignore[attr-defined]
-    if is_interrupted and output.is_file():  # Half a fit must not replace a whole one.
-        output = _unused_name(output.parent, f"{output.stem}-interrupted")
+    destination: AbstractContextManager[Path]
+    if output is None:
+        destination = new_file(Path(f"{stem}.safetensors"))
+    elif is_interrupted and output.is_file():  # Half a fit must not replace a whole one.
+        destination = new_file(output.with_name(f"{output.stem}-interrupted.safetensors"))
+    else:
+        destination = nullcontext(output)
     model = _with_labels(fitted.model, dataset)
-    hf.save(output, model, reading=dataset.reading)
+    with destination as output:
+        hf.save(output, model, reading=dataset.reading)
     note(f"wrote {output}: {counted(model.num_states, 'state')}, {fitted.family}, by {fitted.method}")
     if plot is not None:
         hf.plots.save_figure(hf.plots.plot_history(fitted.history), plot)

@@ -139,6 +139,38 @@ def test_fit_never_replaces_a_model_unasked_or_with_half_a_fit(hmmfix, book, mon
     assert hf.load("book-interrupted.safetensors").num_states == 2
 
 
+def test_a_name_taken_during_a_fit_is_left_to_its_taker(hmmfix, book, monkeypatch):
+    fit = hf.fit
+
+    def fit_beside_another(*given, **options):
+        Path("book.safetensors").write_text("the other fit")
+        return fit(*given, **options)
+
+    monkeypatch.setattr(hf, "fit", fit_beside_another)
+    assert hmmfix("fit book.txt --states 2 --json")["model"] == "book-2.safetensors"
+    assert Path("book.safetensors").read_text() == "the other fit"
+
+
+def test_what_is_past_a_limit_is_refused_before_any_fit(hmmfix, book, monkeypatch):
+    monkeypatch.setattr(hf, "fit", None)
+    monkeypatch.setattr(hf, "choose_states", None)
+    for states in ("12000", "2,12000"):
+        hmmfix(f"fit book.txt --states {states}", fails="400 observations, whose limit is 400")
+    for states in ("2:1000000000", f"1:{10**30}"):
+        hmmfix(f"fit book.txt --states {states}", fails="limit of 100 fits")
+    Path("ids.csv").write_text("id\n" + "".join(f"user{i}\n" for i in range(200_001)))
+    hmmfix("fit ids.csv --states 2", fails="the limit is 200,000: pass --vocabulary")
+
+
+@pytest.mark.slow
+def test_a_vocabulary_limits_labels_beside_other_columns(hmmfix):
+    Path("t.csv").write_text("word,kind\n" + "".join(f"the,a\nrare{i},b\n" for i in range(20)))
+    hmmfix("fit t.csv --column word,kind --vocabulary 2 --states 1 -o m.json")
+    Path("new.csv").write_text("word,kind\nnovelty,a\n")
+    expected = np.log(19 / 40) + np.log(1 / 2)
+    assert hmmfix("score m.json new.csv --json")["log_likelihood"] == pytest.approx(expected, abs=0.05)
+
+
 @pytest.mark.slow
 def test_the_demo_reports_losses_on_text_that_it_did_not_train_on(hmmfix):
     training, held_out = demo.english()
