@@ -24,7 +24,7 @@ def _is_debugging() -> bool:
 def eagerly() -> Iterator[None]:
     """Compute with float64 allowed, and at once, even while the caller is being traced.
 
-    The caller's debugging aids stay outside: here a NaN only asks for a safer rung.
+    The caller's debugging aids stay outside: here a NaN only asks for a safer strategy.
     """
     with jax.core.eval_context(), jax.enable_x64(True):
         if _is_debugging():  # A tiny call would feel two more scopes.

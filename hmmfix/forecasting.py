@@ -13,7 +13,7 @@ from hmmfix import backend, engine, memory, parameters
 from hmmfix.batch import Batch
 from hmmfix.emissions import Categorical
 from hmmfix.engine import verbs
-from hmmfix.kernels.algebra import einsum
+from hmmfix.kernels.semirings import einsum
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
 

@@ -9,7 +9,7 @@ import numpy as np
 from hmmfix import engine
 from hmmfix.batch import Batch
 from hmmfix.engine import verbs
-from hmmfix.kernels.algebra import einsum
+from hmmfix.kernels.semirings import einsum
 from hmmfix.model import HMM
 from hmmfix.pytree import Frozen, is_traced
 

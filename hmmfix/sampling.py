@@ -12,7 +12,7 @@ from jaxtyping import Array
 from hmmfix import backend, engine, memory
 from hmmfix.emissions import poisson
 from hmmfix.engine import verbs
-from hmmfix.engine.transforms import spoil
+from hmmfix.engine.autodiff import spoil
 from hmmfix.forecasting import next_belief
 from hmmfix.kernels.paths import walk
 from hmmfix.model import HMM

@@ -19,7 +19,7 @@ from tests.test_accuracy import SMALL_CASES
     ],
     ids=["debug_nans", "disable_jit", "strict promotion", "a mesh of one"],
 )
-def test_a_call_that_needs_a_safer_rung(setting):
+def test_a_call_that_needs_a_safer_strategy(setting):
     initial, transition, emission, obs = SMALL_CASES["revival"]
     expected = ref.forward_backward(initial, transition, ref.symbol_logs(ref.as_stored(emission), obs))
     model = hf.HMM(initial, transition, emission)

@@ -6,7 +6,7 @@ import pytest
 from hmmlearn import _hmmc
 
 import hmmfix as hf
-from hmmfix.engine import device, ladder
+from hmmfix.engine import device, strategy
 from tests import reference as ref
 
 
@@ -32,16 +32,16 @@ def test_two_million_steps(kind):
 
 
 @pytest.fixture
-def rungs(monkeypatch):
-    """How each rung that ran found the beliefs between its blocks."""
-    seen, climb = [], ladder.climb
+def strategies(monkeypatch):
+    """How each strategy that ran found the beliefs between its blocks."""
+    seen, attempt = [], strategy.attempt
 
-    def record(executor, verb, model, rung, rows):
-        seen.append("sweep" if rung.blocks is None else "run-up" if rung.blocks.run_up else "transfer")
-        return climb(executor, verb, model, rung, rows)
+    def record(executor, verb, model, chosen, rows):
+        seen.append("sweep" if chosen.blocks is None else "run-up" if chosen.blocks.run_up else "transfer")
+        return attempt(executor, verb, model, chosen, rows)
 
-    monkeypatch.setattr(ladder, "climb", record)
-    device._climb.clear_cache()  # On an accelerator, only compiling a rung shows.
+    monkeypatch.setattr(strategy, "attempt", record)
+    device._attempt.clear_cache()  # On an accelerator, only compiling a strategy shows.
     return seen
 
 
@@ -58,12 +58,12 @@ def rungs(monkeypatch):
     ],
 )
 @pytest.mark.parametrize("verb", [hf.smooth, hf.viterbi])
-def test_blocks_settle_unless_a_large_chain_never_forgets(rungs, verb, kind, d, expected):
+def test_blocks_settle_unless_a_large_chain_never_forgets(strategies, verb, kind, d, expected):
     model = hf.HMM(*ref.random_parameters(np.random.default_rng(1), kind, d, 4))
     # Data that says nothing of the phase: a periodic chain's own samples would give it away.
     obs = np.r_[0, np.full(16_999, -1)] if kind == "periodic" else hf.sample(0, model, 17_000).observations
     verb(model, obs)
-    assert rungs == expected
+    assert strategies == expected
 
 
 @pytest.mark.parametrize(
@@ -71,12 +71,12 @@ def test_blocks_settle_unless_a_large_chain_never_forgets(rungs, verb, kind, d, 
     [([0.3, 0.7], [[0.9998, 0.0002], [0.0001, 0.9999]]), ([1, 0], [[0.9999, 0.0001], [0, 1]])],
     ids=["genome-like", "change point"],
 )
-def test_transfer_matrices_give_the_references_results(rungs, initial, transition):
+def test_transfer_matrices_give_the_references_results(strategies, initial, transition):
     rng, emission = np.random.default_rng(5), np.array([[0.3, 0.2, 0.15, 0.35], [0.2, 0.3, 0.35, 0.15]])
     obs = np.hstack([rng.choice(4, (3, 9000), p=row) for row in emission])
     model, lengths = hf.HMM(initial, transition, emission), [18_000, 10_240, 0]
     filtered, smoothed, best = (verb(model, obs, lengths) for verb in (hf.filter, hf.smooth, hf.viterbi))
-    assert rungs == ["transfer"] * 3
+    assert strategies == ["transfer"] * 3
     for row in range(2):
         steps, stored = lengths[row], (ref.as_stored(initial), ref.as_stored(transition))
         logs = ref.symbol_logs(ref.as_stored(emission), obs[row, :steps])

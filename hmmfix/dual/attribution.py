@@ -11,7 +11,7 @@ from jaxtyping import Array
 from hmmfix.dual import inputs
 from hmmfix.engine.tile import Result, Tile, Verb
 from hmmfix.kernels import attribution, dual
-from hmmfix.kernels.algebra import Scaled
+from hmmfix.kernels.semirings import Scaled
 from hmmfix.model import HMM
 
 # How far a float32 sum may miss its prediction, relative to the largest value of the function explained.
@@ -47,11 +47,11 @@ class _Past:
 
     def __init__(self, tile: Tile, prior: Array | None = None) -> None:
         tile.model = _normalised(tile.model)
-        self.tile, self.tables, algebra = tile, inputs.tables(tile.model), tile.algebra
-        self.plain = plain = Scaled(algebra.dtype, algebra.paths_last)
+        self.tile, self.tables, semiring = tile, inputs.tables(tile.model), tile.semiring
+        self.plain = plain = Scaled(semiring.dtype, semiring.paths_last)
         self.swept = tile.sweep(keep=lambda step: step.predicted)
         first = jnp.broadcast_to(tile.model.log_initial, (tile.obs.shape[1], tile.model.num_states))
-        first = algebra.arrange(algebra.from_log(first if tile.rows.before is None else tile.rows.before))
+        first = semiring.arrange(semiring.from_log(first if tile.rows.before is None else tile.rows.before))
         self.pi = jnp.concatenate([first[None], self.swept.kept])
         start = self.tables.start(plain, 1) if prior is None else plain.arrange(plain.from_log(prior))
         self.priors = attribution.priors(plain, self.tables, start, len(tile.obs))
@@ -59,20 +59,20 @@ class _Past:
 
     def explain(self, f: Array, stops: Array) -> tuple[Totals, Array, Array]:
         """Explain `pi . f` at each row's stop. Return the totals, `[T, n]` terms, and whether they add up."""
-        algebra, plain = self.tile.algebra, self.plain
-        y, _, u = dual.solve_backward(algebra, self.tables, self.tile.obs, self.pi.__getitem__, f, stops)
+        semiring, plain = self.tile.semiring, self.plain
+        y, _, u = dual.solve_backward(semiring, self.tables, self.tile.obs, self.pi.__getitem__, f, stops)
 
         def at_stop(laws: Array) -> Array:
             return jnp.take_along_axis(laws, plain.spread(stops)[None], 0, mode="clip")[0]
 
-        belief = algebra.to_probability(at_stop(self.pi))
+        belief = semiring.to_probability(at_stop(self.pi))
         # An impossible past predicts nothing, so there is nothing to share out.
         possible = plain.total(belief) != 0
         counted = (jnp.arange(len(u), dtype=jnp.int32)[:, None] < stops[None]) & possible[None]
         terms = jnp.where(counted, self.weights * u, 0)
         probability = plain.total(belief * f)
         baseline = jnp.where(possible, plain.total(at_stop(self.priors) * f), 0)
-        earlier = plain.total((algebra.to_probability(self.pi[0]) - self.priors[0]) * y[0])
+        earlier = plain.total((semiring.to_probability(self.pi[0]) - self.priors[0]) * y[0])
         miss = abs(baseline + earlier + terms.sum(0) - probability)
         adds_up = ~(miss > _ALLOWED_MISS * plain.largest(abs(f)))
         reach = jnp.where(possible, plain.largest(abs(y[0])), 0)
@@ -81,8 +81,8 @@ class _Past:
     def result(self, adds_up: Array, **outputs: Any) -> Result:
         """Return the outputs, asking for more digits where these were too few."""
         tile = self.tile
-        trusted = attribution.gains_are_sound(tile.algebra, self.tables, tile.obs, self.pi[:-1])
-        if tile.algebra.dtype == np.float32:
+        trusted = attribution.gains_are_sound(tile.semiring, self.tables, tile.obs, self.pi[:-1])
+        if tile.semiring.dtype == np.float32:
             trusted &= adds_up
         log_likelihood = jnp.where(trusted, self.swept.log_likelihood, jnp.nan)
         return tile.result(self.swept._replace(log_likelihood=log_likelihood), **outputs)

@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from hmmfix.batch import Batch, Group
 from hmmfix.dual import inputs, shortcuts
+from hmmfix.engine.autodiff import spoil
 from hmmfix.engine.tile import Result, Tile, Verb
-from hmmfix.engine.transforms import spoil
 from hmmfix.kernels import dual
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
@@ -37,10 +37,10 @@ class _OverGuess(Verb):
         raise NotImplementedError
 
     def run(self, tile: Tile) -> Result:
-        algebra, tables, given = tile.algebra, inputs.tables(tile.model), tile.rows.by_step
+        semiring, tables, given = tile.semiring, inputs.tables(tile.model), tile.rows.by_step
         lengths = tile.rows.lengths
         later = tile.time_first(given.astype(tile.dtype))
-        rho = dual.guess_by_step(algebra, tables.start(algebra, len(given)), later, lengths)
+        rho = dual.guess_by_step(semiring, tables.start(semiring, len(given)), later, lengths)
         outputs, witness = self.solve(tile, tables, rho)
         # Looking at what came out saves a pass over the guess. Only its last step is never read.
         last = jnp.take_along_axis(given, lengths[:, None, None] - 1, 1, mode="clip").sum((1, 2))
@@ -59,14 +59,14 @@ class _SolveBackward(_OverGuess):
     name = "`y`"
 
     def solve(self, tile: Tile, tables: dual.Tables, rho: dual.Guess) -> tuple[Backward, Array]:
-        algebra, lengths = tile.algebra, tile.rows.lengths
-        f = algebra.arrange(tile.rows.by_row.astype(tile.dtype))
-        shape, level, u = dual.solve_backward(algebra, tables, tile.obs, rho, f, lengths)
-        y = jnp.concatenate([shape + algebra.spread(level), f[None]])
-        at_end = algebra.spread(jnp.arange(len(y), dtype=jnp.int32)[:, None] == lengths[None])
+        semiring, lengths = tile.semiring, tile.rows.lengths
+        f = semiring.arrange(tile.rows.by_row.astype(tile.dtype))
+        shape, level, u = dual.solve_backward(semiring, tables, tile.obs, rho, f, lengths)
+        y = jnp.concatenate([shape + semiring.spread(level), f[None]])
+        at_end = semiring.spread(jnp.arange(len(y), dtype=jnp.int32)[:, None] == lengths[None])
         y = tile.within(jnp.where(at_end, f[None], y), lengths + 1)
         # The witness is 0 only if y_1 is constant, so that no earlier step would have a control.
-        witness = algebra.largest(abs(shape[:2]).max(0)) + (level[0] - level[0])
+        witness = semiring.largest(abs(shape[:2]).max(0)) + (level[0] - level[0])
         return Backward(tile.batch_first(y), tile.by_step(u)), witness
 
 
@@ -75,8 +75,8 @@ class _ApplyMap(_OverGuess):
     name = "N(beliefs)"
 
     def solve(self, tile: Tile, tables: dual.Tables, rho: dual.Guess) -> tuple[Array, Array]:
-        nu = dual.apply_map(tile.algebra, tables, tile.obs, rho)
-        return tile.batch_first(tile.within(nu, tile.rows.lengths)), tile.algebra.total(nu[-1])
+        nu = dual.apply_map(tile.semiring, tables, tile.obs, rho)
+        return tile.batch_first(tile.within(nu, tile.rows.lengths)), tile.semiring.total(nu[-1])
 
 
 def _run(

@@ -10,8 +10,8 @@ from hmmfix import engine, memory, parameters
 from hmmfix.dual import inputs
 from hmmfix.engine import verbs
 from hmmfix.engine.tile import Result, Tile, Verb
-from hmmfix.kernels.algebra import einsum
 from hmmfix.kernels.diagnostics import diagnose_layers
+from hmmfix.kernels.semirings import einsum
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
 
@@ -43,10 +43,10 @@ class _Layers(Verb):
     with_kl: bool
 
     def run(self, tile: Tile) -> Result:
-        algebra, tables = tile.algebra, inputs.tables(tile.model)
+        semiring, tables = tile.semiring, inputs.tables(tile.model)
         pi = einsum("nti,ij->tnj", tile.rows.by_step, jax.lax.stop_gradient(tables.transition))
         beliefs, found = diagnose_layers(
-            algebra, tables, tile.obs, algebra.arrange(pi), self.count, self.from_token, self.with_kl
+            semiring, tables, tile.obs, semiring.arrange(pi), self.count, self.from_token, self.with_kl
         )
         by_layer = jax.tree.map(lambda values: values[1:].T, found)
         return Result(by_step=tile.batch_first(beliefs), by_row=(by_layer, found.error[-1]))

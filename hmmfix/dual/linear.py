@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from hmmfix import backend, engine, memory, parameters
 from hmmfix.dual import inputs
 from hmmfix.engine import verbs
-from hmmfix.kernels.algebra import Scaled
+from hmmfix.kernels.semirings import Scaled
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
 from hmmfix.sizes import pad_axes, padded_length, round_up
@@ -88,16 +88,16 @@ def _estimates(
     mu: Array, A: Array, C: Array, symbols: Int[Array, "n T"], is_gap: Bool[Array, " T"], dtype: np.dtype
 ) -> Float[Array, "T n d"]:
     """Return the linear estimate of the state's indicator after each step."""
-    algebra = Scaled(mu.dtype).laid_out(len(mu), len(symbols))
-    mix = algebra.mixer(A)
+    semiring = Scaled(mu.dtype).laid_out(len(mu), len(symbols))
+    mix = semiring.mixer(A)
 
     def advance(carry: Any, step: Any) -> Any:
         (kalman, x), (z, is_gap) = carry, step
         kalman = kalman.advance(A, C, ~is_gap)
-        x = mix(x + algebra.rows(kalman.gain, z) - algebra.mixer(C @ kalman.gain)(x))
-        return (kalman, x), algebra.arrange(x).astype(dtype)
+        x = mix(x + semiring.rows(kalman.gain, z) - semiring.mixer(C @ kalman.gain)(x))
+        return (kalman, x), semiring.arrange(x).astype(dtype)
 
-    start = _Kalman.start(mu, C), algebra.arrange(jnp.tile(mu, (len(symbols), 1)))
+    start = _Kalman.start(mu, C), semiring.arrange(jnp.tile(mu, (len(symbols), 1)))
     return lax.scan(advance, start, (symbols.T, is_gap))[1]
 
 

@@ -14,7 +14,7 @@ from hmmfix import memory
 from hmmfix.alphabet import MISSING
 from hmmfix.batch import Group
 from hmmfix.dual.inputs import last_steps
-from hmmfix.engine import ladder, plan
+from hmmfix.engine import plan, strategy
 from hmmfix.engine.tile import Result
 from hmmfix.model import HMM
 from hmmfix.sizes import pad_axes
@@ -35,7 +35,7 @@ def can_take(model: HMM, values: np.ndarray, guess: np.ndarray) -> bool:
 
 def map_in_blocks(solve: Solve, model: HMM, group: Group, guess: np.ndarray) -> Any:
     """Apply N to overlapping blocks side by side, and join them if they agree where they meet."""
-    if not ladder.forgets_quickly(model):  # What slips through each join would add up.
+    if not strategy.forgets_quickly(model):  # What slips through each join would add up.
         return None
     (count, steps), d = group.values.shape, model.num_states
     for blocks in filter(None, (plan.blocks(count, steps, d, slow) for slow in (False, True))):

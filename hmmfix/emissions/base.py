@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
 from hmmfix.alphabet import MISSING
-from hmmfix.kernels.algebra import outer_sum
+from hmmfix.kernels.semirings import outer_sum
 from hmmfix.pytree import Frozen
 
 Scorer = Callable[[Array], Float[Array, "n d"]]

@@ -13,8 +13,8 @@ from hmmfix import parameters
 from hmmfix.alphabet import MISSING, Alphabet
 from hmmfix.backend import on_cpu
 from hmmfix.emissions.base import Emission, Limits, Scorer, log_dirichlet, normalised_counts, not_whole_below
-from hmmfix.kernels.algebra import lookup, outer_sum
 from hmmfix.kernels.paths import cumulative, draw
+from hmmfix.kernels.semirings import lookup, outer_sum
 
 _FEW_SYMBOLS = 128
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from hmmfix import parameters
 from hmmfix.emissions import moments
 from hmmfix.emissions.base import Emission, Limits, Scorer, sum_over_columns
-from hmmfix.kernels.algebra import einsum
+from hmmfix.kernels.semirings import einsum
 from hmmfix.pytree import is_traced
 
 LOG_2PI = math.log(2 * math.pi)

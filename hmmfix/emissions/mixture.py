@@ -10,7 +10,7 @@ from hmmfix import parameters
 from hmmfix.emissions.base import Emission, Limits, Scorer
 from hmmfix.emissions.categorical import Categorical
 from hmmfix.emissions.gaussian import Gaussian
-from hmmfix.kernels.algebra import log_sum
+from hmmfix.kernels.semirings import log_sum
 
 
 class GaussianMixture(Emission):

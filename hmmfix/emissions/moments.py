@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from hmmfix import parameters
 from hmmfix.emissions.base import column_sums, ratio
-from hmmfix.kernels.algebra import einsum
+from hmmfix.kernels.semirings import einsum
 
 # A floor also rises to what float64 moments about zero, and a float32 matrix, can resolve.
 _OF_SQUARED_MEAN = 1e-3

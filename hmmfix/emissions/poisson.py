@@ -19,7 +19,7 @@ from hmmfix.emissions.base import (
     ratio,
     sum_over_columns,
 )
-from hmmfix.kernels.algebra import lookup
+from hmmfix.kernels.semirings import lookup
 
 _LARGE_RATE = 1e4
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from hmmfix import backend, memory
 from hmmfix.batch import Batch, Group, as_batch
-from hmmfix.engine import device, ladder, mesh, transforms
+from hmmfix.engine import autodiff, device, mesh, strategy
 from hmmfix.engine.host import Host
 from hmmfix.engine.tile import Result, Rows, Verb
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
 
 _HOST = Host()
-_solve_staged = jax.jit(transforms.solve_staged, static_argnums=0)
+_solve_staged = jax.jit(autodiff.solve_staged, static_argnums=0)
 
 
 class Answer(NamedTuple):
@@ -73,7 +73,7 @@ def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[Any]) -> Answer
         if bare.memo("is traced", lambda: is_traced(bare)) or (not is_numpy and is_traced(rows)):
             result = _run_traced(verb, bare, rows)
         elif backend.on_cpu() and not mesh.shared_axes():
-            result = ladder.solve(_HOST, verb, bare, rows if is_numpy else jax.tree.map(np.asarray, rows))
+            result = strategy.solve(_HOST, verb, bare, rows if is_numpy else jax.tree.map(np.asarray, rows))
         else:
             result = device.solve(verb, bare, rows)
         if isinstance(result.invalid, np.ndarray) and np.count_nonzero(result.invalid):
@@ -85,8 +85,8 @@ def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[Any]) -> Answer
 def _run_traced(verb: Verb, model: HMM, rows: Rows) -> Result:
     if not verb.exact:
         return _solve_staged(verb, model, rows)
-    values, rest = transforms.split_wide(rows.values)
-    return transforms.solve_traced(verb, model, rows._replace(values=values), rest)
+    values, rest = autodiff.split_wide(rows.values)
+    return autodiff.solve_traced(verb, model, rows._replace(values=values), rest)
 
 
 def _raise_for_invalid(model: HMM, group: Group, row: int) -> None:

@@ -14,7 +14,7 @@ from hmmfix.engine import transfer
 from hmmfix.engine.plan import Blocks
 from hmmfix.engine.tile import Job, Result, Rows
 from hmmfix.engine.verbs import Score
-from hmmfix.kernels.algebra import Scaled
+from hmmfix.kernels.semirings import Scaled
 from hmmfix.model import HMM
 
 # Passes go on only while each cuts the error to this share, so a chain that never forgets wastes two.
@@ -62,7 +62,7 @@ def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blo
         if job.verb.looks_back:
             after = pass_backward(result.first)
             gaps = gaps + by_sequence(xp.abs(after - state.after).sum(1))[:, :-1]
-        rounding = (1 + job.verb.looks_back) * 16 * np.finfo(job.algebra.dtype).eps.item()
+        rounding = (1 + job.verb.looks_back) * 16 * np.finfo(job.semiring.dtype).eps.item()
         error = xp.where(in_use[:, 1:], xp.maximum(gaps - rounding, 0), 0).sum(1)
         error = xp.where(xp.isfinite(by_sequence(result.log_likelihood)).all(1), error, np.nan)
         return _State(before, after, error, state.error, state.passes + 1), result
@@ -74,7 +74,7 @@ def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blo
     def guess_by_run_ups() -> tuple[Any, Any]:
         uniform = xp.full((count * pieces, d), -np.log(d))
         before = pass_forward(
-            run_up(Job(Score(), job.algebra, True), slice(-blocks.run_up, None), uniform).end
+            run_up(Job(Score(), job.semiring, True), slice(-blocks.run_up, None), uniform).end
         )
         if not job.verb.looks_back:
             return before, None
@@ -124,8 +124,8 @@ def _cut(xp: Any, rows: Rows, pieces: int, length: int) -> Rows:
 
 def _projective_distance(xp: Any, job: Job, a: Any, b: Any) -> Any:
     """Bound Hilbert's distance between log-beliefs. Shared zeros agree; a one-sided zero is far."""
-    if isinstance(job.algebra, Scaled):  # The sweep's guard answers for what lies under this floor.
-        floor = np.log(job.algebra.negligible)
+    if isinstance(job.semiring, Scaled):  # The sweep's guard answers for what lies under this floor.
+        floor = np.log(job.semiring.negligible)
         a, b = xp.maximum(a, floor), xp.maximum(b, floor)
     gap = xp.where(a == b, 0, a) - xp.where(a == b, 0, b)
     # A state that is far behind has a large logarithm, and as large a rounding error in any sweep.

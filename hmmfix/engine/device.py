@@ -1,4 +1,4 @@
-"""Running a verb on concrete values on an accelerator or a mesh, with each rung a program of its own."""
+"""Running a verb on concrete values on an accelerator or a mesh, with each strategy a program of its own."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from hmmfix import backend
-from hmmfix.engine import ladder, mesh
+from hmmfix.engine import mesh, strategy
 from hmmfix.engine.staged import Staged
 from hmmfix.engine.tile import Result, Rows, Verb
 from hmmfix.model import HMM
@@ -18,8 +18,8 @@ _pad = jax.jit(Rows.padded, static_argnums=(1, 2))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _climb(verb: Verb, rung: ladder.Rung, model: HMM, rows: Rows) -> Result:
-    return mesh.share(lambda model, rows: ladder.climb(Staged(), verb, model, rung, rows), model, rows)
+def _attempt(verb: Verb, chosen: strategy.Strategy, model: HMM, rows: Rows) -> Result:
+    return mesh.share(lambda model, rows: strategy.attempt(Staged(), verb, model, chosen, rows), model, rows)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -34,13 +34,13 @@ def solve(verb: Verb, model: HMM, rows: Rows) -> Result:
     with backend.eagerly():
         if is_padded := shape != (count, steps):
             rows = rows.padded(*shape) if isinstance(rows.values, np.ndarray) else _pad(rows, *shape)
-        for rung in ladder.rungs(verb, model, *shape, concrete=True):
-            result = _climb(verb, rung, model, rows)
+        for chosen in strategy.strategies(verb, model, *shape, concrete=True):
+            result = _attempt(verb, chosen, model, rows)
             by_step = result.by_step
             if is_padded and by_step is not None:
                 by_step = _cut(by_step, count, shape[1] - steps)
             small = jax.device_get(result._replace(by_step=None))
-            if ladder.is_settled(small):
+            if strategy.is_settled(small):
                 break
     by_row = jax.tree.map(lambda array: array[:count], small._replace(totals=None))
     return by_row._replace(by_step=by_step, totals=small.totals)

@@ -26,7 +26,7 @@ class Host:
         count, steps = rows.values.shape[:2]
         work = plan.work(job, model)
         # The guard needs a long run to show that what it dropped stays harmless.
-        can_flow = job.verb.flows and not (model.is_time_varying or job.algebra.guarded)
+        can_flow = job.verb.flows and not (model.is_time_varying or job.semiring.guarded)
         if can_flow and (shape := plan.flowing_tile(work, rows.lengths, steps)):
             return _flow(job, model, rows, *shape)
         paths, padded = plan.host_tile(work, count, steps, takes_beliefs=not job.verb.exact)
@@ -73,7 +73,7 @@ class Host:
             del result
 
     def retry(self, result: Result | None, applies: Any, run: Callable[[Rows], Result], rows: Rows) -> Any:
-        """Run the rows that have no answer yet. A rung for concrete values always applies."""
+        """Run the rows that have no answer yet. A strategy for concrete values always applies."""
         if result is None:
             return run(rows)
         doubted = np.flatnonzero(np.isnan(result.log_likelihood))

@@ -11,12 +11,12 @@ from hmmfix import memory
 from hmmfix.backend import on_cpu
 from hmmfix.engine.tile import Job
 from hmmfix.kernels import fused
-from hmmfix.kernels.algebra import MANY_PATHS, Algebra
+from hmmfix.kernels.semirings import MANY_PATHS, Semiring
 from hmmfix.model import HMM
 from hmmfix.sizes import padded_length, round_up
 from hmmfix.threads import thread_count
 
-A = TypeVar("A", bound=Algebra)
+A = TypeVar("A", bound=Semiring)
 
 THREADS = thread_count()
 # A tile's arrays stay in cache, or at least under the size at which the allocator asks for fresh pages.
@@ -28,10 +28,10 @@ _WORTH_A_THREAD = 1 << 19
 _MOST_TO_TRANSFER = 24
 
 
-def fuse(algebra: A, model: HMM) -> A:
-    """Return the algebra with its recurrences as GPU kernels, if this model can have them."""
+def fuse(semiring: A, model: HMM) -> A:
+    """Return the semiring with its recurrences as GPU kernels, if this model can have them."""
     can_fuse = fused.is_available(model.num_states) and not model.is_time_varying
-    return replace(algebra, fused=True) if can_fuse else algebra
+    return replace(semiring, fused=True) if can_fuse else semiring
 
 
 def efficient_paths(states: int) -> int:
@@ -52,8 +52,8 @@ def work(job: Job, model: HMM) -> Work:
     def measure() -> Work:
         columns = math.prod(model.emission.event_shape)
         # Around a kernel, the densities and the beliefs of all steps are held at once.
-        width = job.verb.stored_width(model) + columns + job.algebra.fused * (2 + columns) * model.num_states
-        return Work(model.num_states, width * np.dtype(job.algebra.dtype).itemsize)
+        width = job.verb.stored_width(model) + columns + job.semiring.fused * (2 + columns) * model.num_states
+        return Work(model.num_states, width * np.dtype(job.semiring.dtype).itemsize)
 
     return model.memo(job, measure)
 
@@ -86,7 +86,7 @@ def _host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
     paths = tile_paths(work, paths, steps, THREADS)
     is_large = paths * steps * work.states >= 1 << 18
     paths = round_up(paths, 4 if is_large else 1)
-    return _stagger(paths) if work.states < Algebra.many_states else paths, steps
+    return _stagger(paths) if work.states < Semiring.many_states else paths, steps
 
 
 def host_tile(work: Work, paths: int, steps: int, takes_beliefs: bool) -> tuple[int, int]:
@@ -94,7 +94,7 @@ def host_tile(work: Work, paths: int, steps: int, takes_beliefs: bool) -> tuple[
     each, padded = _host_tile(work, paths, steps)
     needed = 2 * min(-(-paths // each), THREADS) * each * padded * work.stored_bytes
     memory.require(needed, f"sweeping {steps:,} steps in one piece", "cut them into shorter sequences")
-    is_transposed = takes_beliefs and each >= MANY_PATHS and work.states < Algebra.many_states
+    is_transposed = takes_beliefs and each >= MANY_PATHS and work.states < Semiring.many_states
     return each, _stagger(padded) if is_transposed else padded
 
 
@@ -107,7 +107,7 @@ def flowing_tile(work: Work, lengths: np.ndarray, steps: int) -> tuple[int, int]
     shares = THREADS * (2 if lengths.sum() < 0.75 * paths * steps and paths >= 256 * THREADS else 1)
     each = round_up(tile_paths(work._replace(stored_bytes=1), paths, 1024, shares), 4)
     run = max(round_up(_FLOWING_TILE_BYTES // (each * work.stored_bytes) + 1) // 2, 32)
-    return (_stagger(each) if work.states < Algebra.many_states else each, run) if run < steps else None
+    return (_stagger(each) if work.states < Semiring.many_states else each, run) if run < steps else None
 
 
 class Blocks(NamedTuple):

@@ -1,4 +1,4 @@
-"""One tile of work: a verb run over a few rows, in one algebra. This is the unit that gets compiled."""
+"""One tile of work: a verb run over a few rows, in one semiring. This is the unit that gets compiled."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +12,7 @@ from jaxtyping import Array
 from hmmfix import parameters
 from hmmfix.backend import on_cpu
 from hmmfix.emissions import Categorical, Emission
-from hmmfix.kernels.algebra import COARSE_LOG_DENSITY, Algebra, Scaled
+from hmmfix.kernels.semirings import COARSE_LOG_DENSITY, Scaled, Semiring
 from hmmfix.kernels.sweep import Chain, Evidence, Swept, step_numbers, sweep
 from hmmfix.model import HMM
 from hmmfix.sizes import pad_axes
@@ -103,41 +103,41 @@ def _clean(emission: Emission, rows: Rows) -> tuple[Array, Array]:
 
 
 class Tile:
-    """What a verb works with: the model in the algebra's dtype, and clean, time-major observations."""
+    """What a verb works with: the model in the semiring's dtype, and clean, time-major observations."""
 
-    def __init__(self, model: HMM, rows: Rows, algebra: Algebra) -> None:
+    def __init__(self, model: HMM, rows: Rows, semiring: Semiring) -> None:
         self.rows, self.dtype = rows, model.dtype
-        self.algebra = algebra.laid_out(model.num_states, len(rows.lengths))
-        self.model: HMM = parameters.cast(model, algebra.dtype)
+        self.semiring = semiring.laid_out(model.num_states, len(rows.lengths))
+        self.model: HMM = parameters.cast(model, semiring.dtype)
         self.obs, self.invalid = _clean(self.model.emission, rows)
 
     def _numbers(self, probabilities: Array, tail: Array) -> Array:
-        if not isinstance(self.algebra, Scaled):
+        if not isinstance(self.semiring, Scaled):
             return parameters.log_with_tail(probabilities, tail)
         return parameters.with_tail(probabilities, tail)
 
     @cached_property
     def chain(self) -> Chain:
-        return Chain(self.algebra, self._numbers(*self.model.stored_transition), self._evidence())
+        return Chain(self.semiring, self._numbers(*self.model.stored_transition), self._evidence())
 
     def _evidence(self) -> Any:
-        algebra, emission = self.algebra, self.model.emission
+        semiring, emission = self.semiring, self.model.emission
         if type(emission) is Categorical:
-            table = jnp.pad(self._numbers(*emission.stored).T, ((1, 0), (0, 0)), constant_values=algebra.one)
-            return lambda x: Evidence(algebra.rows(table, x + 1), 0.0, emission.observed(x))
+            table = jnp.pad(self._numbers(*emission.stored).T, ((1, 0), (0, 0)), constant_values=semiring.one)
+            return lambda x: Evidence(semiring.rows(table, x + 1), 0.0, emission.observed(x))
         score = emission.scorer()
 
         def evidence(x: Array) -> Evidence:
-            logs = algebra.arrange(score(x))
-            if not isinstance(algebra, Scaled):
-                return Evidence(algebra.from_log(logs), 0.0, emission.observed(x))
-            # The barrier makes XLA compute the densities in the algebra's layout, not transpose them to it.
-            logs = lax.optimization_barrier(logs.astype(jnp.promote_types(logs.dtype, algebra.dtype)))
-            peak = lax.stop_gradient(algebra.largest(logs))
-            below_peak = logs - algebra.spread(jnp.where(jnp.isfinite(peak), peak, 0))
+            logs = semiring.arrange(score(x))
+            if not isinstance(semiring, Scaled):
+                return Evidence(semiring.from_log(logs), 0.0, emission.observed(x))
+            # The barrier makes XLA compute the densities in the semiring's layout, not transpose them to it.
+            logs = lax.optimization_barrier(logs.astype(jnp.promote_types(logs.dtype, semiring.dtype)))
+            peak = lax.stop_gradient(semiring.largest(logs))
+            below_peak = logs - semiring.spread(jnp.where(jnp.isfinite(peak), peak, 0))
             if logs.dtype == jnp.float32:
                 peak = jnp.where(abs(peak) > COARSE_LOG_DENSITY, jnp.nan, peak)
-            likelihood = jnp.exp(below_peak.astype(algebra.dtype))
+            likelihood = jnp.exp(below_peak.astype(semiring.dtype))
             return Evidence(likelihood, peak.astype(jnp.float64), emission.observed(x))
 
         return evidence
@@ -147,8 +147,8 @@ class Tile:
         initial = self._numbers(*self.model.stored_initial)
         start = jnp.broadcast_to(initial, (len(self.rows.lengths), len(initial)))
         if (before := self.rows.before) is not None:
-            start = jnp.where(jnp.isnan(before), start, self.algebra.from_log(before))
-        return sweep(self.chain, self.algebra.arrange(start), self.obs, self.rows.lengths, **options)
+            start = jnp.where(jnp.isnan(before), start, self.semiring.from_log(before))
+        return sweep(self.chain, self.semiring.arrange(start), self.obs, self.rows.lengths, **options)
 
     def after(self, swept: Swept) -> Array | None:
         """Return the smoothed belief one step past each row's end, `[n, d]`."""
@@ -158,35 +158,35 @@ class Tile:
         """Return a verb's outputs with what its sweep found."""
 
         def edge(beliefs: Array) -> Array:
-            return self.algebra.to_log(self.algebra.arrange(beliefs).astype(jnp.float64))
+            return self.semiring.to_log(self.semiring.arrange(beliefs).astype(jnp.float64))
 
         last = None if swept.filtered is None else edge(swept.filtered)
         return Result(swept.log_likelihood, last=last, end=edge(swept.predicted), **outputs)
 
     def probabilities(self, beliefs: Array) -> Array:
-        """Convert the algebra's beliefs to `[..., n, d]` probabilities."""
-        return self.algebra.arrange(self.algebra.to_probability(beliefs))
+        """Convert the semiring's beliefs to `[..., n, d]` probabilities."""
+        return self.semiring.arrange(self.semiring.to_probability(beliefs))
 
     def visible(self, probabilities: Array, active: Array) -> Array:
         """Make one step of an output for `batch_first`: in the model's dtype, and 0 in the padding."""
-        return probabilities.astype(self.dtype) * self.algebra.spread(active.astype(self.dtype))
+        return probabilities.astype(self.dtype) * self.semiring.spread(active.astype(self.dtype))
 
     def batch_first(self, steps: Array) -> Array:
-        """Turn steps in the algebra's layout into `[n, T, d]`, by a bare transpose, which is the fastest."""
-        if not self.algebra.paths_last:
+        """Turn steps in the semiring's layout into `[n, T, d]`, by a bare transpose, which is the fastest."""
+        if not self.semiring.paths_last:
             return steps.swapaxes(0, 1)
         matrix = lax.optimization_barrier(lax.collapse(steps, 0, 2))
         return lax.optimization_barrier(matrix.T).reshape(-1, *steps.shape[:2])
 
     def time_first(self, values: Array) -> Array:
         """Undo `batch_first`."""
-        if not self.algebra.paths_last:
+        if not self.semiring.paths_last:
             return values.swapaxes(0, 1)
         return lax.optimization_barrier(lax.collapse(values, 1, 3).T).reshape(*values.shape[1:], -1)
 
     def within(self, steps: Array, stops: Array) -> Array:
-        """Clear steps in the algebra's layout from each row's stop on, whatever they hold."""
-        return jnp.where(self.algebra.spread(step_numbers(steps)[:, None] < stops[None]), steps, 0)
+        """Clear steps in the semiring's layout from each row's stop on, whatever they hold."""
+        return jnp.where(self.semiring.spread(step_numbers(steps)[:, None] < stops[None]), steps, 0)
 
     def by_step(self, values: Array, padding: float = 0) -> Array:
         """Turn `[T, n, ...]` values into an output: batch first, in the model's dtype, padding cleared."""
@@ -199,12 +199,12 @@ class Job(NamedTuple):
     """A verb and how to run it. Without `edges` or `outputs`, the work that only they need is dropped."""
 
     verb: Verb
-    algebra: Algebra
+    semiring: Semiring
     edges: bool = False
     outputs: bool = True
 
     def __call__(self, model: HMM, rows: Rows) -> Result:
-        tile = Tile(model, rows, self.algebra)
+        tile = Tile(model, rows, self.semiring)
         result = self.verb.run(tile)._replace(invalid=tile.invalid)
         if not self.outputs:
             result = result._replace(by_step=None, by_row=None, totals=None)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 from hmmfix import parameters
 from hmmfix.backend import on_cpu
 from hmmfix.engine.tile import Job, Result, Rows, Tile, Verb
-from hmmfix.kernels.algebra import Algebra, LogSum, MaxPlus
+from hmmfix.kernels.semirings import LogSum, MaxPlus, Semiring
 from hmmfix.kernels.sweep import Evidence, sweep
 from hmmfix.model import HMM
 from hmmfix.sizes import pad_axes, round_up
@@ -28,17 +28,17 @@ class _FromEachState(Verb):
     """For each row and state it starts in, the log-likelihood and the log of the final belief."""
 
     def run(self, tile: Tile) -> Result:
-        algebra, d, count = tile.algebra, tile.model.num_states, len(tile.rows.lengths)
+        semiring, d, count = tile.semiring, tile.model.num_states, len(tile.rows.lengths)
 
         def evidence(x: Array) -> Evidence:
             likelihood, log_scale, observed = tile.chain.evidence(x)
-            copies = jnp.concatenate([likelihood] * d, -1 if algebra.paths_last else 0)
+            copies = jnp.concatenate([likelihood] * d, -1 if semiring.paths_last else 0)
             return Evidence(copies, jnp.tile(jnp.broadcast_to(log_scale, count), d), jnp.tile(observed, d))
 
-        start = algebra.arrange(algebra.from_log(jnp.repeat(jnp.log(jnp.eye(d)), count, 0)))
+        start = semiring.arrange(semiring.from_log(jnp.repeat(jnp.log(jnp.eye(d)), count, 0)))
         chain, lengths = tile.chain._replace(evidence=evidence), jnp.tile(tile.rows.lengths, d)
         obs = tile.obs
-        if algebra.fused:  # It scores all steps at once, so the copies must be there beforehand.
+        if semiring.fused:  # It scores all steps at once, so the copies must be there beforehand.
             chain, obs = tile.chain, jnp.concatenate([obs] * d, 1)
         found = tile.result(sweep(chain, start, obs, lengths))
         logs = jnp.where(jnp.isnan(found.log_likelihood), -jnp.inf, found.log_likelihood)
@@ -48,18 +48,18 @@ class _FromEachState(Verb):
         return 0 if on_cpu() else 3 * model.num_states**2
 
 
-def _by_doubling(algebra: Algebra, first: Array, matrices: Array) -> Float[Array, "blocks n d"]:
+def _by_doubling(semiring: Semiring, first: Array, matrices: Array) -> Float[Array, "blocks n d"]:
     """Multiply `first` by the matrices before each block, in as many rounds as their number has bits."""
     logs = jnp.concatenate([jnp.broadcast_to(first[:, None], matrices.shape[1:])[None], matrices[:-1]])
     for reach in (2**power for power in range((len(logs) - 1).bit_length())):
-        products = algebra.total(logs[:-reach, ..., None, :] + logs[reach:].mT[..., None, :, :])
-        logs = jnp.concatenate([logs[:reach], algebra.divide(products, products.max((2, 3), keepdims=True))])
+        products = semiring.total(logs[:-reach, ..., None, :] + logs[reach:].mT[..., None, :, :])
+        logs = jnp.concatenate([logs[:reach], semiring.divide(products, products.max((2, 3), keepdims=True))])
     return logs[:, :, 0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _link(
-    algebra: Algebra,
+    semiring: Semiring,
     looks_back: bool,
     initial: tuple[Array, Array],
     start: Float[Array, "n d"],
@@ -74,14 +74,14 @@ def _link(
     matrices = (evidence[..., None] + jnp.where(is_followed[..., None, None], ends, 0)).swapaxes(0, 1)
 
     def normalised(logs: Array) -> Array:
-        return algebra.divide(logs, algebra.spread(algebra.total(logs)))
+        return semiring.divide(logs, semiring.spread(semiring.total(logs)))
 
     def advance(belief: Array, block: tuple[Array, Array]) -> tuple[Array, Array]:
-        total = algebra.spread(algebra.total(belief + block[0]))
-        return algebra.divide(algebra.total(belief[:, None] + block[1].mT), total), belief
+        total = semiring.spread(semiring.total(belief + block[0]))
+        return semiring.divide(semiring.total(belief[:, None] + block[1].mT), total), belief
 
     def retreat(likelihood: Array, matrix: Array) -> tuple[Array, Array]:
-        return normalised(algebra.total(likelihood[:, None] + matrix)), likelihood
+        return normalised(semiring.total(likelihood[:, None] + matrix)), likelihood
 
     blocks = (evidence.swapaxes(0, 1), matrices)
     if on_cpu():
@@ -89,13 +89,13 @@ def _link(
         later = lax.scan(retreat, jnp.zeros_like(start), matrices, reverse=True)[1]
     else:
         # The products give each belief up to a factor, which one more step settles.
-        advanced = jax.vmap(advance)(_by_doubling(algebra, start, matrices), blocks)[0]
+        advanced = jax.vmap(advance)(_by_doubling(semiring, start, matrices), blocks)[0]
         before = jnp.concatenate([start[None], advanced[:-1]])
-        later = _by_doubling(algebra, jnp.zeros_like(start), matrices[::-1].mT)[::-1]
+        later = _by_doubling(semiring, jnp.zeros_like(start), matrices[::-1].mT)[::-1]
     if not looks_back:
         return before.swapaxes(0, 1), None
     posterior = normalised(jnp.roll(before, -1, 0) + later)
-    if isinstance(algebra, MaxPlus):
+    if isinstance(semiring, MaxPlus):
         is_best = posterior == 0
         posterior = jnp.where(is_best & (jnp.cumsum(is_best, -1) == 1), 0, -jnp.inf)
     return before.swapaxes(0, 1), jnp.exp(posterior).swapaxes(0, 1) * is_followed[..., None]
@@ -106,8 +106,8 @@ def boundaries(executor: Any, job: Job, model: HMM, blocks: Rows, start: Any) ->
 
     Underflow is not guarded against here, so the caller must check the result as it would any guess.
     """
-    (count, d), algebra = start.shape, job.algebra
-    unguarded = replace(algebra, guarded=False)
+    (count, d), semiring = start.shape, job.semiring
+    unguarded = replace(semiring, guarded=False)
     found = executor.map(Job(_FromEachState(), unguarded), model, Rows(blocks.values, blocks.lengths))
     evidence, ends = (array.reshape(count, -1, *array.shape[1:]) for array in found.by_row)
     pieces = evidence.shape[1]
@@ -115,7 +115,7 @@ def boundaries(executor: Any, job: Job, model: HMM, blocks: Rows, start: Any) ->
 
     shape = (round_up(count), round_up(pieces))
     padded = (pad_axes(array, *shape) for array in (evidence, ends, is_followed))
-    logs = (MaxPlus if isinstance(algebra, MaxPlus) else LogSum)(np.dtype(np.float64))
+    logs = (MaxPlus if isinstance(semiring, MaxPlus) else LogSum)(np.dtype(np.float64))
     linked = executor.call(
         _link, logs, job.verb.looks_back, model.stored_initial, pad_axes(start, shape[0]), *padded
     )

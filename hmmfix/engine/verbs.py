@@ -12,8 +12,8 @@ from hmmfix import parameters
 from hmmfix.backend import on_cpu
 from hmmfix.engine.tile import Result, Tile, Verb
 from hmmfix.kernels import backward
-from hmmfix.kernels.algebra import Scaled, einsum
 from hmmfix.kernels.paths import top, trace_back
+from hmmfix.kernels.semirings import Scaled, einsum
 from hmmfix.kernels.sweep import Step, Swept, step_numbers
 from hmmfix.model import HMM
 
@@ -59,7 +59,7 @@ class Filter(Verb):
     flows = True
 
     def run(self, tile: Tile) -> Result:
-        swept = tile.sweep(keep=lambda s: tile.visible(tile.algebra.to_probability(s.filtered), s.active))
+        swept = tile.sweep(keep=lambda s: tile.visible(tile.semiring.to_probability(s.filtered), s.active))
         return tile.result(swept, by_step=tile.batch_first(swept.kept))
 
     def output_width(self, model: HMM) -> int:
@@ -75,10 +75,10 @@ class Predict(Verb):
         probs = tile.model.require_symbols("predict").probs.astype(tile.dtype)
         # The narrower of the beliefs and the symbols' probabilities is what gets transposed.
         is_early = probs.shape[1] <= max(len(probs), _NARROW_OUTPUT)
-        emit = Scaled(tile.dtype, tile.algebra.paths_last).mixer(probs) if is_early else lambda same: same
+        emit = Scaled(tile.dtype, tile.semiring.paths_last).mixer(probs) if is_early else lambda same: same
 
         def keep(step: Step) -> Array:
-            return tile.visible(emit(tile.algebra.to_probability(step.predicted)), step.active)
+            return tile.visible(emit(tile.semiring.to_probability(step.predicted)), step.active)
 
         swept = tile.sweep(keep=keep)
         kept = tile.batch_first(swept.kept)
@@ -99,12 +99,12 @@ class PredictTop(Verb):
 
     def run(self, tile: Tile) -> Result:
         probs = tile.model.require_symbols("predict_top").probs.astype(tile.dtype)
-        plain = Scaled(tile.dtype, tile.algebra.paths_last)
+        plain = Scaled(tile.dtype, tile.semiring.paths_last)
         emit = plain.mixer(probs)
 
         def likeliest(step: Step) -> Any:
             return top(
-                plain, emit(tile.algebra.to_probability(step.predicted).astype(tile.dtype)), self.count
+                plain, emit(tile.semiring.to_probability(step.predicted).astype(tile.dtype)), self.count
             )
 
         swept = tile.sweep(keep=likeliest)
@@ -127,7 +127,7 @@ def _usable_lengths(tile: Tile, swept: Swept) -> tuple[Array, Array]:
 def _sweep_to_smooth(tile: Tile) -> tuple[Swept, backward.Past, backward.Future]:
     swept = tile.sweep(keep=lambda step: (step.filtered, step.predicted))
     lengths, after = _usable_lengths(tile, swept)
-    following = tile.algebra.arrange(tile.algebra.from_log(jnp.log(after)))
+    following = tile.semiring.arrange(tile.semiring.from_log(jnp.log(after)))
     future = backward.Future(following, jnp.where(after.any(1), -1, lengths - 1))
     return swept, backward.Past(step_numbers(tile.obs), *swept.kept), future
 
@@ -142,14 +142,14 @@ class Smooth(Verb):
     def run(self, tile: Tile) -> Result:
         swept, past, future = _sweep_to_smooth(tile)
         posterior = backward.smooth_back(tile.chain, past, future)
-        smoothed = tile.algebra.to_probability(posterior.smoothed)
+        smoothed = tile.semiring.to_probability(posterior.smoothed)
         pairs = tile.by_step(backward.pair_posteriors(tile.chain, posterior)) if self.pairs else None
         counts = backward.transition_counts(tile.chain, posterior, None) if self.counts else None
         return tile.result(
             swept,
             by_step=(tile.batch_first(smoothed.astype(tile.dtype)), pairs),
             by_row=parameters.cast(counts, tile.dtype),
-            first=tile.algebra.arrange(smoothed[0]).astype(jnp.float64),
+            first=tile.semiring.arrange(smoothed[0]).astype(jnp.float64),
         )
 
     def output_width(self, model: HMM) -> int:
@@ -172,7 +172,7 @@ class Expect(Verb):
 
     def run(self, tile: Tile) -> Result:
         swept, past, future = _sweep_to_smooth(tile)
-        dtype, given = tile.algebra.dtype, tile.rows.by_row
+        dtype, given = tile.semiring.dtype, tile.rows.by_row
         weights = jnp.ones(len(tile.rows.lengths), dtype) if given is None else given.astype(dtype)
 
         @jax.jit  # So that finding its shapes and scanning it share one trace.

@@ -11,36 +11,36 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix.kernels import dual
-from hmmfix.kernels.algebra import Algebra, Scaled
+from hmmfix.kernels.semirings import Scaled, Semiring
 
 
-def priors(algebra: Scaled, tables: dual.Tables, start: Array, steps: int) -> Array:
+def priors(semiring: Scaled, tables: dual.Tables, start: Array, steps: int) -> Array:
     """Return m_0..m_T, the law of the state when nothing is seen. `start` may be one path, for all."""
-    mix = algebra.mixer(tables.transition)
+    mix = semiring.mixer(tables.transition)
     laws = lax.scan(lambda m, _: (mix(m), m), start, length=steps + 1)[1]
-    return laws / algebra.spread(algebra.total(laws))
+    return laws / semiring.spread(semiring.total(laws))
 
 
-def weights(algebra: Scaled, tables: dual.Tables, z: Int[Array, "T n"], m: Array) -> Float[Array, "T n"]:
+def weights(semiring: Scaled, tables: dual.Tables, z: Int[Array, "T n"], m: Array) -> Float[Array, "T n"]:
     """Return what turns each control into a contribution: -2 times the prior chance of another symbol."""
-    return -2 * jax.vmap(lambda z, m: algebra.total(m * tables.rows(algebra, z)[1]))(z, m)
+    return -2 * jax.vmap(lambda z, m: semiring.total(m * tables.rows(semiring, z)[1]))(z, m)
 
 
 def gains_are_sound(
-    algebra: Algebra, tables: dual.Tables, z: Int[Array, "T n"], pi: Array
+    semiring: Semiring, tables: dual.Tables, z: Int[Array, "T n"], pi: Array
 ) -> Bool[Array, " n"]:
     """Tell whether each gain's second half, the belief had the symbol not come, has escaped underflow.
 
     The sweep does not answer for it: beside a certain symbol, it rests on the least likely states.
     """
-    if not isinstance(algebra, Scaled):
+    if not isinstance(semiring, Scaled):
         return jnp.ones(z.shape[1], bool)
     # Another symbol can come from every state, or from none: either way no small belief matters.
     lowest, highest = tables.complement.min(1), tables.complement.max(1)
-    is_safe = (lowest >= algebra.least_evidence) | (highest == 0)
+    is_safe = (lowest >= semiring.least_evidence) | (highest == 0)
 
     def check() -> Array:
-        q = jax.vmap(lambda z, pi: algebra.total(pi * tables.rows(algebra, z)[1]))(z, pi)
-        return ((q >= algebra.least_evidence) | is_safe[z + 1]).all(0)
+        q = jax.vmap(lambda z, pi: semiring.total(pi * tables.rows(semiring, z)[1]))(z, pi)
+        return ((q >= semiring.least_evidence) | is_safe[z + 1]).all(0)
 
     return lax.cond(is_safe.all(), lambda: jnp.ones(z.shape[1], bool), check)

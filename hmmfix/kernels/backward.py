@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from hmmfix.kernels import fused
-from hmmfix.kernels.algebra import Scaled, einsum, outer_sum
+from hmmfix.kernels.semirings import Scaled, einsum, outer_sum
 from hmmfix.kernels.sweep import Chain
 
 
@@ -41,32 +41,32 @@ class Posterior(NamedTuple):
 
 def smooth_back(chain: Chain, past: Past, future: Future) -> Posterior:
     """Smooth the beliefs of a sweep. Those past a sequence's end come out as zeros."""
-    algebra, mixer_after = chain.algebra, chain._replace(transition=chain.transition.mT).mixers()
+    semiring, mixer_after = chain.semiring, chain._replace(transition=chain.transition.mT).mixers()
 
     def retreat(later: Array, step: Past) -> Any:
         t, filtered, predicted = step
-        ratio = algebra.divide(later, predicted)
+        ratio = semiring.divide(later, predicted)
         # At the last step of a sequence, nothing later favours any state.
-        least = jnp.where(t == future.last_step, algebra.one, algebra.zero).astype(ratio.dtype)
-        evidence = jnp.maximum(mixer_after(t)(ratio), algebra.spread(least))
-        joint = algebra.times(filtered, evidence)
-        smoothed = algebra.divide(joint, algebra.spread(algebra.total(joint)))
+        least = jnp.where(t == future.last_step, semiring.one, semiring.zero).astype(ratio.dtype)
+        evidence = jnp.maximum(mixer_after(t)(ratio), semiring.spread(least))
+        joint = semiring.times(filtered, evidence)
+        smoothed = semiring.divide(joint, semiring.spread(semiring.total(joint)))
         return smoothed, (smoothed, ratio)
 
     def by_kernel() -> Any:
         given = (chain.transition.T, future.smoothed, *past[1:], future.last_step - past.steps[0])
-        return fused.run("backward", algebra, given, past[1:])
+        return fused.run("backward", semiring, given, past[1:])
 
     smoothed, ratio = fused.choose(
-        algebra, by_kernel, lambda: lax.scan(retreat, future.smoothed, past, reverse=True)[1]
+        semiring, by_kernel, lambda: lax.scan(retreat, future.smoothed, past, reverse=True)[1]
     )
     return Posterior(past.steps, past.filtered, smoothed, ratio)
 
 
 def _pairs(chain: Chain, t: Array, filtered: Array, ratio: Array) -> Float[Array, "paths d d"]:
-    algebra = chain.algebra
-    leaving = algebra.times(algebra.arrange(filtered)[:, :, None], chain.transition_after(t)[None])
-    return algebra.to_probability(algebra.times(leaving, algebra.arrange(ratio)[:, None, :]))
+    semiring = chain.semiring
+    leaving = semiring.times(semiring.arrange(filtered)[:, :, None], chain.transition_after(t)[None])
+    return semiring.to_probability(semiring.times(leaving, semiring.arrange(ratio)[:, None, :]))
 
 
 def pair_posteriors(chain: Chain, posterior: Posterior) -> Float[Array, "T paths d d"]:
@@ -80,9 +80,9 @@ def transition_counts(chain: Chain, posterior: Posterior, weights: Array | None)
 
     The result is `[paths, d, d]`; or, with a weight for each path, their weighted sum, shaped like A.
     """
-    algebra, varying = chain.algebra, chain.transition.ndim == 3
-    if isinstance(algebra, Scaled) and not varying:
-        filtered, ratio = algebra.arrange(posterior.filtered), algebra.arrange(posterior.ratio)
+    semiring, varying = chain.semiring, chain.transition.ndim == 3
+    if isinstance(semiring, Scaled) and not varying:
+        filtered, ratio = semiring.arrange(posterior.filtered), semiring.arrange(posterior.ratio)
         if weights is None:
             return einsum("tni,tnj->nij", filtered, ratio) * chain.transition[None]
         return outer_sum(filtered * weights[None, :, None], ratio) * chain.transition
@@ -94,6 +94,6 @@ def transition_counts(chain: Chain, posterior: Posterior, weights: Array | None)
         summed = einsum("n,nij->ij", weights, pairs)
         return total.at[step[0]].add(summed, mode="drop") if varying else total + summed, None
 
-    paths, d = algebra.arrange(posterior.ratio).shape[1:]
+    paths, d = semiring.arrange(posterior.ratio).shape[1:]
     zeros = jnp.zeros((paths, d, d) if weights is None else chain.transition.shape, jnp.float64)
     return lax.scan(add, zeros, (posterior.steps, posterior.filtered, posterior.ratio))[0]

@@ -9,7 +9,7 @@ from jax.scipy.special import kl_div
 from jaxtyping import Array, Float, Int
 
 from hmmfix.kernels import dual
-from hmmfix.kernels.algebra import Algebra, einsum
+from hmmfix.kernels.semirings import Semiring, einsum
 
 
 class Diagnostics(NamedTuple):
@@ -21,7 +21,7 @@ class Diagnostics(NamedTuple):
 
 
 def diagnose_layers(
-    algebra: Algebra,
+    semiring: Semiring,
     tables: dual.Tables,
     z: Int[Array, "T n"],
     pi: Array,
@@ -30,20 +30,20 @@ def diagnose_layers(
     with_kl: bool,
 ) -> tuple[Array, Diagnostics]:
     """Return the last layer's beliefs and every layer's diagnostics, over the steps where `pi` is not 0."""
-    has_belief, step_layers = algebra.total(pi) != 0, dual.layer_stepper(algebra, tables, from_token)
+    has_belief, step_layers = semiring.total(pi) != 0, dual.layer_stepper(semiring, tables, from_token)
 
     def divergence(beliefs: Array) -> Array:
-        predictions = einsum("lni,vi->lnv", algebra.arrange(beliefs), tables.likelihood[1:])
+        predictions = einsum("lni,vi->lnv", semiring.arrange(beliefs), tables.likelihood[1:])
         return jnp.maximum(kl_div(predictions[-1:], predictions).sum(-1), 0)
 
     def advance(carry: Any, step: Any) -> Any:
         (stack, so_far), (z, pi, counts) = carry, step
         stack = step_layers(stack, z)
-        beliefs, mass = dual.project(algebra, stack)
-        last = jnp.where(algebra.spread(counts), beliefs[-1], 0)
+        beliefs, mass = dual.project(semiring, stack)
+        last = jnp.where(semiring.spread(counts), beliefs[-1], 0)
         beliefs, mass = lax.stop_gradient((beliefs, mass))
         found = Diagnostics(
-            algebra.total(abs(beliefs - pi[None])), mass - 1, divergence(beliefs) if with_kl else None
+            semiring.total(abs(beliefs - pi[None])), mass - 1, divergence(beliefs) if with_kl else None
         )
         error, removed, kl = jax.tree.map(lambda value: jnp.where(counts[None], value, 0), found)
         kl = so_far.kl + kl if with_kl else None
@@ -52,7 +52,7 @@ def diagnose_layers(
 
     zeros = jnp.zeros((count + 1, z.shape[1]), pi.dtype)
     nothing_yet = Diagnostics(zeros, zeros, zeros if with_kl else None)
-    start = dual.first_stack(algebra, tables, z.shape[1], count), nothing_yet
+    start = dual.first_stack(semiring, tables, z.shape[1], count), nothing_yet
     (_, found), beliefs = lax.scan(jax.checkpoint(advance, prevent_cse=False), start, (z, pi, has_belief))
     if found.kl is not None:
         found = found._replace(kl=found.kl / jnp.maximum(has_belief.sum(0), 1).astype(pi.dtype)[None])

@@ -1,6 +1,6 @@
 """The backward difference equation and the map N, in the paper's letters.
 
-Arrays are time-major, and beliefs are in the layout of the algebra. `z[T, paths]` holds symbols, -1 where
+Arrays are time-major, and beliefs are in the layout of the semiring. `z[T, paths]` holds symbols, -1 where
 missing. Step s reads the symbol `z[s]` and the guess rho_s, with rho_0 = mu.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from hmmfix.kernels.algebra import Algebra, Mixer, Scaled
+from hmmfix.kernels.semirings import Mixer, Scaled, Semiring
 from hmmfix.kernels.sweep import step_numbers
 
 # With fewer numbers than this in a step, starting an operation costs more than running it.
@@ -40,13 +40,13 @@ class Tables(NamedTuple):
         first_row = ((1, 0), (0, 0))
         return cls(initial, transition, jnp.pad(e, first_row, constant_values=1), jnp.pad(not_e, first_row))
 
-    def rows(self, algebra: Algebra, z: Int[Array, " n"]) -> tuple[Array, Array]:
+    def rows(self, semiring: Semiring, z: Int[Array, " n"]) -> tuple[Array, Array]:
         """Return e and 1 - e for each path."""
-        return algebra.rows(self.likelihood, z + 1), algebra.rows(self.complement, z + 1)
+        return semiring.rows(self.likelihood, z + 1), semiring.rows(self.complement, z + 1)
 
-    def start(self, algebra: Algebra, paths: int) -> Array:
+    def start(self, semiring: Semiring, paths: int) -> Array:
         """Return mu for each path."""
-        return algebra.arrange(jnp.broadcast_to(self.initial, (paths, len(self.initial))))
+        return semiring.arrange(jnp.broadcast_to(self.initial, (paths, len(self.initial))))
 
 
 @jax.custom_jvp
@@ -78,11 +78,11 @@ def _scan(prepare: Callable[..., Any], step: Any, carry: Any, xs: Any, width: in
     return lax.scan(lambda carry, x: step(carry, prepare(*x)), carry, xs, reverse=reverse)[1]
 
 
-def guess_by_step(algebra: Algebra, first: Array, later: Array, lengths: Int[Array, " n"]) -> Guess:
+def guess_by_step(semiring: Semiring, first: Array, later: Array, lengths: Int[Array, " n"]) -> Guess:
     """Read rho_s from rho_0 and the array of rho_1.., without joining them. Past a path's end it is rho_0."""
 
     def rho(s: Array) -> Array:
-        is_later = algebra.spread((s > 0) & (s < lengths))
+        is_later = semiring.spread((s > 0) & (s < lengths))
         return jnp.where(
             is_later, lax.dynamic_index_in_dim(later, jnp.maximum(s - 1, 0), keepdims=False), first
         )
@@ -90,36 +90,36 @@ def guess_by_step(algebra: Algebra, first: Array, later: Array, lengths: Int[Arr
     return rho
 
 
-def control_gain(algebra: Algebra, rho: Array, e: Array, not_e: Array) -> Array:
+def control_gain(semiring: Semiring, rho: Array, e: Array, not_e: Array) -> Array:
     """Return the gain k: the belief had the symbol been seen, minus the belief had it not.
 
     The paper's form divides by 1 - rho(c)^2, which cancels to zero for rare symbols in float32.
-    `rho` is in the algebra's numbers, and the rest are probabilities.
+    `rho` is in the semiring's numbers, and the rest are probabilities.
     """
-    if isinstance(algebra, Scaled):
-        p, q = algebra.total(rho * e), algebra.total(rho * not_e)
+    if isinstance(semiring, Scaled):
+        p, q = semiring.total(rho * e), semiring.total(rho * not_e)
         defined = _is_nonzero(p) & _is_nonzero(q)
-        seen, unseen = (algebra.spread(_ratio(jnp.ones_like(p), total, defined)) for total in (p, q))
+        seen, unseen = (semiring.spread(_ratio(jnp.ones_like(p), total, defined)) for total in (p, q))
         return rho * (e * seen - not_e * unseen)
     seen, unseen = rho + jnp.log(e), rho + jnp.log(not_e)
-    p, q = algebra.spread(algebra.total(seen)), algebra.spread(algebra.total(unseen))
+    p, q = semiring.spread(semiring.total(seen)), semiring.spread(semiring.total(unseen))
     return jnp.where(jnp.minimum(p, q) > -jnp.inf, jnp.exp(seen - p) - jnp.exp(unseen - q), 0)
 
 
 def solve_backward(
-    algebra: Algebra, tables: Tables, z: Int[Array, "T n"], rho: Guess, f: Array, lengths: Int[Array, " n"]
+    semiring: Semiring, tables: Tables, z: Int[Array, "T n"], rho: Guess, f: Array, lengths: Int[Array, " n"]
 ) -> tuple[Array, Float[Array, "T n"], Float[Array, "T n"]]:
     """Solve `y_s = A y_{s+1} + c u_s`, `u_s = -(k_s . A y_{s+1}) / 2` from `y = f` at each path's length.
 
     Given rho_0..rho_{T-1}, return y_0..y_{T-1} as a shape and a level that add up to it, and u. The level
     changes no control and never fades, so kept in y it would drown the small controls of the far past.
     """
-    plain = Scaled(algebra.dtype, algebra.paths_last)
+    plain = Scaled(semiring.dtype, semiring.paths_last)
     pull_back = plain.mixer(tables.transition.T)
 
     def prepare(s: Array, z: Array) -> Any:
         e, not_e = tables.rows(plain, z)
-        return s < lengths, e - not_e, control_gain(algebra, rho(s), e, not_e)
+        return s < lengths, e - not_e, control_gain(semiring, rho(s), e, not_e)
 
     def level_of(y: Array) -> Array:
         return lax.stop_gradient(plain.largest(y))
@@ -136,36 +136,36 @@ def solve_backward(
     return _scan(prepare, retreat, end, (step_numbers(z), z), f.size, True)
 
 
-def _evidence(algebra: Algebra, rho: Array, e: Array, not_e: Array) -> tuple[Array, ...]:
-    return rho, e, not_e, algebra.total(rho * e), algebra.total(rho * not_e)
+def _evidence(semiring: Semiring, rho: Array, e: Array, not_e: Array) -> tuple[Array, ...]:
+    return rho, e, not_e, semiring.total(rho * e), semiring.total(rho * not_e)
 
 
-def _advance(algebra: Algebra, mix: Mixer, nu: Array, evidence: tuple[Array, ...]) -> Array:
+def _advance(semiring: Semiring, mix: Mixer, nu: Array, evidence: tuple[Array, ...]) -> Array:
     """One step of the adjoint, `(nu + (1 - nu . e) k) @ A`, grouped by whether the symbol is seen.
 
     In this form the mass returns to 1 at each step, and where the guess is nu itself the second
     term is exactly 0, which leaves the Bayes filter with all its digits.
     """
     rho, e, not_e, p, q = evidence
-    nu_e, nu_not_e = algebra.total(nu * e), algebra.total(nu * not_e)
+    nu_e, nu_not_e = semiring.total(nu * e), semiring.total(nu * not_e)
     defined = _is_nonzero(p) & _is_nonzero(q)
-    gained = algebra.spread(_ratio(1 - nu_e - jnp.where(defined, 0, nu_not_e), p, _is_nonzero(p)))
-    lost = algebra.spread(_ratio(nu_not_e, q, defined))
+    gained = semiring.spread(_ratio(1 - nu_e - jnp.where(defined, 0, nu_not_e), p, _is_nonzero(p)))
+    lost = semiring.spread(_ratio(nu_not_e, q, defined))
     return mix((nu + gained * rho) * e + (nu - lost * rho) * not_e)
 
 
-def apply_map(algebra: Algebra, tables: Tables, z: Int[Array, "T n"], rho: Guess) -> Array:
+def apply_map(semiring: Semiring, tables: Tables, z: Int[Array, "T n"], rho: Guess) -> Array:
     """Given rho_0..rho_{T-1}, return N(rho) at steps 1..T by the adjoint, in O(T d^2)."""
-    mix = algebra.mixer(tables.transition)
+    mix = semiring.mixer(tables.transition)
 
     def prepare(s: Array, z: Array) -> Any:
-        return _evidence(algebra, rho(s), *tables.rows(algebra, z))
+        return _evidence(semiring, rho(s), *tables.rows(semiring, z))
 
     def advance(nu: Array, evidence: Any) -> Any:
-        nu = _advance(algebra, mix, nu, evidence)
+        nu = _advance(semiring, mix, nu, evidence)
         return nu, nu
 
-    start = tables.start(algebra, z.shape[1])
+    start = tables.start(semiring, z.shape[1])
     return _scan(prepare, advance, start, (step_numbers(z), z), start.size, False)
 
 
@@ -173,49 +173,49 @@ def _clip(beliefs: Array) -> Array:
     return jnp.where(beliefs <= 0, 0, beliefs)
 
 
-def project(algebra: Algebra, beliefs: Array) -> tuple[Array, Array]:
+def project(semiring: Semiring, beliefs: Array) -> tuple[Array, Array]:
     """Clip to non-negative values and renormalise; also return the mass before renormalising."""
-    mass = algebra.total(_clip(beliefs))
-    return _clip(beliefs) / algebra.spread(mass), mass
+    mass = semiring.total(_clip(beliefs))
+    return _clip(beliefs) / semiring.spread(mass), mass
 
 
-def layer_stepper(algebra: Algebra, tables: Tables, from_token: bool) -> Callable[[Array, Array], Array]:
+def layer_stepper(semiring: Semiring, tables: Tables, from_token: bool) -> Callable[[Array, Array], Array]:
     """Return the step of every layer at once. `stack[0]` is the first guess, and the rest are unprojected.
 
     A layer reads the one below at the same step only, so the layers run side by side like a batch, and
     none has to be stored. A gain ignores its guess's mass, so here clipping is the whole projection.
     """
-    mix = algebra.mixer(tables.transition)
+    mix = semiring.mixer(tables.transition)
 
     def step(stack: Array, z: Array) -> Array:
-        e, not_e = tables.rows(algebra, z)
+        e, not_e = tables.rows(semiring, z)
         guess = jnp.full_like(e, 1 / len(tables.initial))
         if from_token:
-            mass = algebra.spread(algebra.total(e))
+            mass = semiring.spread(semiring.total(e))
             guess = mix(jnp.where(mass > 0, _ratio(e, mass, mass > 0), guess))
 
         def advance(nu: Array, below: Array) -> Array:
-            return _advance(algebra, mix, nu, _evidence(algebra, _clip(below), e, not_e))
+            return _advance(semiring, mix, nu, _evidence(semiring, _clip(below), e, not_e))
 
         return jnp.concatenate([guess[None], jax.vmap(advance)(stack[1:], stack[:-1])])
 
     return step
 
 
-def first_stack(algebra: Algebra, tables: Tables, paths: int, count: int) -> Array:
+def first_stack(semiring: Semiring, tables: Tables, paths: int, count: int) -> Array:
     """Return step 0 of the guess and of `count` layers, which is mu in all."""
-    return jnp.repeat(tables.start(algebra, paths)[None], count + 1, 0)
+    return jnp.repeat(tables.start(semiring, paths)[None], count + 1, 0)
 
 
 def layers(tables: Tables, z: Int[Array, "T n"], count: int) -> Float[Array, "T n d"]:
     """Apply `count` projected layers of N to the uniform guess; a gradient keeps one array a layer."""
-    algebra = Scaled(tables.initial.dtype).laid_out(len(tables.initial), z.shape[1])
-    step = layer_stepper(algebra, tables, from_token=False)
+    semiring = Scaled(tables.initial.dtype).laid_out(len(tables.initial), z.shape[1])
+    step = layer_stepper(semiring, tables, from_token=False)
 
     def advance(stack: Array, z: Array) -> Any:
         stack = step(stack, z)
         return stack, stack[-1]
 
-    start = first_stack(algebra, tables, z.shape[1], count)
+    start = first_stack(semiring, tables, z.shape[1], count)
     last = lax.scan(jax.checkpoint(advance, prevent_cse=False), start, z)[1]
-    return algebra.arrange(project(algebra, last)[0])
+    return semiring.arrange(project(semiring, last)[0])

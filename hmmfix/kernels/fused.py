@@ -14,7 +14,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
 from hmmfix import backend
-from hmmfix.kernels.algebra import Algebra, MaxPlus, Scaled
+from hmmfix.kernels.semirings import MaxPlus, Scaled, Semiring
 from hmmfix.sizes import round_up
 
 T = TypeVar("T")
@@ -50,9 +50,9 @@ def is_available(states: int) -> bool:
     return states <= MOST_STATES and backend.platform() == "gpu" and _works()
 
 
-def choose(algebra: Algebra, by_kernel: Callable[[], T], by_scan: Callable[[], T]) -> T:
-    """Use the kernel if the algebra asks for it and the arrays turn out to lie on an NVIDIA GPU."""
-    return lax.platform_dependent(cuda=by_kernel, default=by_scan) if algebra.fused else by_scan()
+def choose(semiring: Semiring, by_kernel: Callable[[], T], by_scan: Callable[[], T]) -> T:
+    """Use the kernel if the semiring asks for it and the arrays turn out to lie on an NVIDIA GPU."""
+    return lax.platform_dependent(cuda=by_kernel, default=by_scan) if semiring.fused else by_scan()
 
 
 def _shape_of_program(width: int, itemsize: int) -> tuple[int, int]:
@@ -69,16 +69,16 @@ def _call(name: str, arrays: tuple[Array, ...], sizes: tuple[int, int], **option
     return jax_triton.triton_call(*arrays, *sizes, kernel=getattr(triton_loops, name), name=name, **options)
 
 
-def run(name: str, algebra: Algebra, arrays: tuple[Array, ...], outputs: Any, **constants: Any) -> Any:
+def run(name: str, semiring: Semiring, arrays: tuple[Array, ...], outputs: Any, **constants: Any) -> Any:
     """Run a program of `triton_loops`, whose third array is `[T, paths, d]`, for results like `outputs`.
 
     It can be mapped over, but not differentiated.
     """
     steps, paths, states = arrays[2].shape
     width = round_up(states)
-    each, warps = _shape_of_program(width, np.dtype(algebra.dtype).itemsize)
-    kind = "plain" if isinstance(algebra, Scaled) else "max" if isinstance(algebra, MaxPlus) else "log"
-    constants |= {"SUM": kind, "TINY": float(np.finfo(algebra.dtype).tiny), "D": states, "WIDTH": width}
+    each, warps = _shape_of_program(width, np.dtype(semiring.dtype).itemsize)
+    kind = "plain" if isinstance(semiring, Scaled) else "max" if isinstance(semiring, MaxPlus) else "log"
+    constants |= {"SUM": kind, "TINY": float(np.finfo(semiring.dtype).tiny), "D": states, "WIDTH": width}
     constants |= {"PATHS": each, "AHEAD": _STEPS_FETCHED_AHEAD}
     shapes = [(output.shape, output.dtype) for output in outputs]
 

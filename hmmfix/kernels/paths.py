@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from hmmfix.backend import on_cpu
 from hmmfix.kernels import fused
-from hmmfix.kernels.algebra import Algebra, Scaled, lookup
+from hmmfix.kernels.semirings import Scaled, Semiring, lookup
 from hmmfix.kernels.sweep import Chain, step_numbers
 
 # Picking this few in turn is faster than XLA's selection, which takes one path at a time.
@@ -59,35 +59,37 @@ def walk(
     return lax.associative_scan(lambda a, b: jnp.take_along_axis(b, a, -1, mode="clip"), moves)[..., 0]
 
 
-def _states(algebra: Algebra, scores: Array) -> Array:
-    return lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim + algebra.state_axis)
+def _states(semiring: Semiring, scores: Array) -> Array:
+    return lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim + semiring.state_axis)
 
 
-def _first_best(algebra: Algebra, scores: Array) -> Int[Array, " paths"]:
+def _first_best(semiring: Semiring, scores: Array) -> Int[Array, " paths"]:
     # Two plain reductions vectorise on the CPU, where argmax's paired reduction does not.
-    states = _states(algebra, scores)
-    best = jnp.where(scores == algebra.spread(algebra.largest(scores)), states, jnp.iinfo(jnp.int32).max)
-    return jnp.min(best, algebra.state_axis)
+    states = _states(semiring, scores)
+    best = jnp.where(scores == semiring.spread(semiring.largest(scores)), states, jnp.iinfo(jnp.int32).max)
+    return jnp.min(best, semiring.state_axis)
 
 
-def top(algebra: Algebra, scores: Array, count: int) -> tuple[Float[Array, "paths k"], Int[Array, "paths k"]]:
+def top(
+    semiring: Semiring, scores: Array, count: int
+) -> tuple[Float[Array, "paths k"], Int[Array, "paths k"]]:
     """Return each path's `count` largest scores, none of them negative, and where they are."""
     if count > _FEW_PICKS:
-        return lax.top_k(algebra.arrange(scores), count)
-    places, found = _states(algebra, scores), []
+        return lax.top_k(semiring.arrange(scores), count)
+    places, found = _states(semiring, scores), []
     for _ in range(count):
-        found.append((algebra.largest(scores), place := _first_best(algebra, scores)))
-        scores = jnp.where(places == algebra.spread(place), -1, scores)
+        found.append((semiring.largest(scores), place := _first_best(semiring, scores)))
+        scores = jnp.where(places == semiring.spread(place), -1, scores)
     return jnp.stack([score for score, _ in found], 1), jnp.stack([place for _, place in found], 1)
 
 
-def _draw_one(algebra: Algebra, scores: Array, uniform: Array) -> Int[Array, " paths"]:
+def _draw_one(semiring: Semiring, scores: Array, uniform: Array) -> Int[Array, " paths"]:
     """Pick the last state of positive weight that starts at or below the draw, so never one of weight 0."""
-    weights = algebra.to_probability(algebra.divide(scores, algebra.spread(algebra.largest(scores))))
-    plain, d = Scaled(algebra.dtype, algebra.paths_last), scores.shape[algebra.state_axis]
+    weights = semiring.to_probability(semiring.divide(scores, semiring.spread(semiring.largest(scores))))
+    plain, d = Scaled(semiring.dtype, semiring.paths_last), scores.shape[semiring.state_axis]
     starts = plain.mixer(jnp.asarray(np.tri(d, k=-1, dtype=weights.dtype).T))(weights)
     is_reached = (starts <= plain.spread(uniform * plain.total(weights))) & (weights > 0)
-    return plain.largest(jnp.where(is_reached, _states(algebra, scores), 0))
+    return plain.largest(jnp.where(is_reached, _states(semiring, scores), 0))
 
 
 def trace_back(
@@ -102,20 +104,22 @@ def trace_back(
     Recomputing this one column is cheaper than storing back-pointers. `following` is the state one
     step later, or -1 at the end of a sequence.
     """
-    algebra = chain.algebra
+    semiring = chain.semiring
     d = chain.transition.shape[-1]
 
     def retreat(later: Array, step: Any) -> Any:
         t, filtered, uniform = step
-        into = algebra.rows(chain.transition_after(t).T, jnp.clip(later, 0, d - 1))
-        scores = algebra.times(filtered, jnp.where(algebra.spread(later >= 0), into, algebra.one))
-        state = _first_best(algebra, scores) if uniform is None else _draw_one(algebra, scores, uniform)
+        into = semiring.rows(chain.transition_after(t).T, jnp.clip(later, 0, d - 1))
+        scores = semiring.times(filtered, jnp.where(semiring.spread(later >= 0), into, semiring.one))
+        state = _first_best(semiring, scores) if uniform is None else _draw_one(semiring, scores, uniform)
         state = jnp.where(t < lengths, state, -1)
         return state, state
 
     def by_kernel() -> Array:
         given = (chain.transition.T, following, filtered, lengths if uniform is None else uniform, lengths)
-        return fused.run("trace_back", algebra, given, [jax.ShapeDtypeStruct(filtered.shape[:2], "int32")])[0]
+        return fused.run("trace_back", semiring, given, [jax.ShapeDtypeStruct(filtered.shape[:2], "int32")])[
+            0
+        ]
 
     steps = (step_numbers(filtered), filtered, uniform)
-    return fused.choose(algebra, by_kernel, lambda: lax.scan(retreat, following, steps, reverse=True)[1])
+    return fused.choose(semiring, by_kernel, lambda: lax.scan(retreat, following, steps, reverse=True)[1])

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix.kernels import fused
-from hmmfix.kernels.algebra import Algebra, MaxPlus, Mixer, Scaled
+from hmmfix.kernels.semirings import MaxPlus, Mixer, Scaled, Semiring
 
 
 def step_numbers(steps: Array) -> Int[Array, " T"]:
@@ -27,18 +27,18 @@ class Evidence(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """A model in the numbers of an algebra."""
+    """A model in the numbers of a semiring."""
 
-    algebra: Algebra
+    semiring: Semiring
     transition: Float[Array, "*steps d d"]
     evidence: Callable[[Array], Evidence]
 
     def mixers(self) -> Callable[[Array], Mixer]:
         """Return what gives each step its product by the transition matrix. Call it outside the loop."""
         if self.transition.ndim == 2:
-            mix = self.algebra.mixer(self.transition)
+            mix = self.semiring.mixer(self.transition)
             return lambda step: mix
-        return lambda step: self.algebra.mixer(self.transition_after(step))
+        return lambda step: self.semiring.mixer(self.transition_after(step))
 
     def transition_after(self, step: Array) -> Float[Array, "d d"]:
         if self.transition.ndim == 2:
@@ -56,7 +56,7 @@ class Step(NamedTuple):
 
 
 class Swept(NamedTuple):
-    """A path's `log_likelihood` is NaN if this algebra could not vouch for it."""
+    """A path's `log_likelihood` is NaN if this semiring could not vouch for it."""
 
     log_likelihood: Float[Array, " paths"]
     predicted: Array
@@ -71,35 +71,35 @@ class _Flushed(NamedTuple):
     peak: Array
 
     @staticmethod
-    def at_start(algebra: Scaled) -> float:
-        return 2 * algebra.negligible / algebra.tiny**0.5
+    def at_start(semiring: Scaled) -> float:
+        return 2 * semiring.negligible / semiring.tiny**0.5
 
     @staticmethod
-    def each_product(algebra: Scaled, states: int) -> float:
-        return 4 * states * algebra.tiny**0.5
+    def each_product(semiring: Scaled, states: int) -> float:
+        return 4 * states * semiring.tiny**0.5
 
-    def advance(self, algebra: Scaled, likelihood: Array, evidence: Array, mix: Mixer) -> "_Flushed":
+    def advance(self, semiring: Scaled, likelihood: Array, evidence: Array, mix: Mixer) -> "_Flushed":
         # What was dropped evolves like the belief itself, and each product may drop a little more.
-        fresh = self.each_product(algebra, likelihood.shape[algebra.state_axis])
+        fresh = self.each_product(semiring, likelihood.shape[semiring.state_axis])
         filtered = (self.bound * likelihood + fresh) / evidence
         return _Flushed(mix(filtered) + fresh, jnp.maximum(self.peak, filtered))
 
-    def is_harmless(self, algebra: Scaled, end: Array, negligible: float) -> Bool[Array, " paths"]:
-        rounding, unit = float(np.finfo(algebra.dtype).eps), algebra.tiny**0.5
-        at_end = jnp.all(self.bound <= end * (rounding / unit) + negligible / unit, algebra.state_axis)
-        return at_end & (algebra.total(self.peak) <= rounding / unit)
+    def is_harmless(self, semiring: Scaled, end: Array, negligible: float) -> Bool[Array, " paths"]:
+        rounding, unit = float(np.finfo(semiring.dtype).eps), semiring.tiny**0.5
+        at_end = jnp.all(self.bound <= end * (rounding / unit) + negligible / unit, semiring.state_axis)
+        return at_end & (semiring.total(self.peak) <= rounding / unit)
 
 
-def _guard(algebra: Algebra) -> Scaled | None:
-    return algebra if isinstance(algebra, Scaled) and algebra.guarded else None
+def _guard(semiring: Semiring) -> Scaled | None:
+    return semiring if isinstance(semiring, Scaled) and semiring.guarded else None
 
 
-def _log_of(algebra: Algebra, p: Array, evidence: Evidence, active: Array) -> Array:
+def _log_of(semiring: Semiring, p: Array, evidence: Evidence, active: Array) -> Array:
     """Return a step's term of the log-likelihood, from the total `p` of the belief times the evidence."""
-    log_p = algebra.to_log(p).astype(jnp.float64) + evidence.log_scale
+    log_p = semiring.to_log(p).astype(jnp.float64) + evidence.log_scale
     # A gap has probability exactly 1, but the best path through it still pays for its transitions.
-    counts = active if isinstance(algebra, MaxPlus) else evidence.observed
-    return jnp.where(counts, jnp.where(algebra.is_doubtful(p), jnp.nan, log_p), 0)
+    counts = active if isinstance(semiring, MaxPlus) else evidence.observed
+    return jnp.where(counts, jnp.where(semiring.is_doubtful(p), jnp.nan, log_p), 0)
 
 
 def sweep(
@@ -116,31 +116,31 @@ def sweep(
     of them are right in relative terms, as they must be if later evidence is to revive a state.
     """
     given = (chain, start, obs, lengths, keep, resumable)
-    swept, flushed = fused.choose(chain.algebra, lambda: _by_kernel(*given), lambda: _by_scan(*given))
-    if not (guard := _guard(chain.algebra)):
+    swept, flushed = fused.choose(chain.semiring, lambda: _by_kernel(*given), lambda: _by_scan(*given))
+    if not (guard := _guard(chain.semiring)):
         return swept
     harmless = flushed.is_harmless(guard, swept.predicted, 0.0 if resumable else guard.negligible)
     return swept._replace(log_likelihood=jnp.where(harmless, swept.log_likelihood, jnp.nan))
 
 
 def _by_scan(chain: Chain, start: Array, obs: Array, lengths: Array, keep: Any, resumable: bool) -> Any:
-    algebra, mixer_after, guard = chain.algebra, chain.mixers(), _guard(chain.algebra)
+    semiring, mixer_after, guard = chain.semiring, chain.mixers(), _guard(chain.semiring)
 
     def advance(carry: Any, step: Any) -> Any:
         (total, before), (t, x) = carry, step
         nu, flushed, _ = before
         mix, evidence = mixer_after(t), chain.evidence(x)
-        joint = algebra.times(nu, evidence.likelihood)
-        p = algebra.total(joint)
-        filtered = algebra.divide(joint, algebra.spread(p))
+        joint = semiring.times(nu, evidence.likelihood)
+        p = semiring.total(joint)
+        filtered = semiring.divide(joint, semiring.spread(p))
         predicted = mix(filtered)
-        log_p = _log_of(algebra, p, evidence, t < lengths)
+        log_p = _log_of(semiring, p, evidence, t < lengths)
         if guard:
-            flushed = flushed.advance(guard, evidence.likelihood, algebra.spread(p), mix)
+            flushed = flushed.advance(guard, evidence.likelihood, semiring.spread(p), mix)
 
         after = (predicted, flushed, filtered if resumable else None)
         if resumable:
-            active = algebra.spread(t < lengths)
+            active = semiring.spread(t < lengths)
             after = jax.tree.map(lambda new, old: jnp.where(active, new, old), after, before)
         return (total + log_p, after), keep(Step(filtered, predicted, log_p, t < lengths))
 
@@ -152,7 +152,7 @@ def _by_scan(chain: Chain, start: Array, obs: Array, lengths: Array, keep: Any, 
 
 def _by_kernel(chain: Chain, start: Array, obs: Array, lengths: Array, keep: Any, resumable: bool) -> Any:
     """Leave only the recurrence to the kernel, and do the rest for all steps at once."""
-    algebra, guard, (steps, paths) = chain.algebra, _guard(chain.algebra), obs.shape[:2]
+    semiring, guard, (steps, paths) = chain.semiring, _guard(chain.semiring), obs.shape[:2]
     evidence = jax.tree.map(
         lambda part: part.reshape(steps, paths, *part.shape[1:]) if jnp.ndim(part) else part,
         chain.evidence(lax.collapse(obs, 0, 2)),
@@ -160,14 +160,14 @@ def _by_kernel(chain: Chain, start: Array, obs: Array, lengths: Array, keep: Any
     likelihood, stops = evidence.likelihood, lengths if resumable else jnp.full_like(lengths, steps)
     filtered, predicted, p, *flushed = fused.run(
         "forward",
-        algebra,
+        semiring,
         (chain.transition, start, likelihood, stops),
         (likelihood, likelihood, likelihood[..., 0], start, start),
         BOUND=_Flushed.at_start(guard) if guard else 0,
         FRESH=_Flushed.each_product(guard, start.shape[1]) if guard else 0,
     )
     active = step_numbers(obs)[:, None] < lengths[None]
-    log_p = _log_of(algebra, p, evidence, active)
+    log_p = _log_of(semiring, p, evidence, active)
 
     def at_length(beliefs: Array) -> Array:
         reached = beliefs[jnp.clip(lengths - 1, 0, steps - 1), jnp.arange(paths)]

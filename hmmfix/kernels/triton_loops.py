@@ -2,7 +2,7 @@
 """The three recurrences as Triton programs, which keep the belief on chip for the whole loop.
 
 Arrays are `[models, T, paths, D]`. A program runs `PATHS` paths of one model, with the states padded to
-`WIDTH`. `SUM` names the algebra: "plain" for probabilities, "log" or "max" for their logarithms.
+`WIDTH`. `SUM` names the semiring: "plain" for probabilities, "log" or "max" for their logarithms.
 """
 
 import triton
@@ -121,7 +121,7 @@ def trace_back(
     transposes, following, filtered_in, uniforms, lengths, steps, paths, states_out, SUM: tl.constexpr,
     TINY: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, PATHS: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
-    """Pick each state given the next: the best one in the algebra of maxima, and a draw in the others."""
+    """Pick each state given the next: the best one in the semiring of maxima, and a draw in the others."""
     model, path, is_path, cell, is_cell = _places(paths, D, WIDTH, PATHS)
     states = tl.arange(0, WIDTH)[None, :]
     length = tl.load(lengths + model * paths + path, is_path, 0)

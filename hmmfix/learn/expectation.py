@@ -17,7 +17,7 @@ from hmmfix import engine, parameters
 from hmmfix.batch import Batch
 from hmmfix.engine import plan
 from hmmfix.engine.tile import Rows, Tile, Verb
-from hmmfix.kernels.algebra import Scaled
+from hmmfix.kernels.semirings import Scaled
 from hmmfix.kernels.sweep import Swept
 from hmmfix.learn.space import Counts, Space, decode, in_lanes, pack
 from hmmfix.learn.windows import Windows
@@ -45,10 +45,10 @@ class _LinkedTile(Tile):
 
 
 def _run_tile(static: tuple[Space, Verb, Scaled], theta: Any, before: Any, after: Any, *data: Any) -> Any:
-    (space, verb, algebra), (values, lengths, opens) = static, data
-    model = parameters.cast(space.model(theta), algebra.dtype)
+    (space, verb, semiring), (values, lengths, opens) = static, data
+    model = parameters.cast(space.model(theta), semiring.dtype)
     rows = Rows(values, lengths, before=jnp.where(opens[:, None], jnp.nan, jnp.log(before)), after=after)
-    result = verb.run(_LinkedTile(model, rows, algebra))
+    result = verb.run(_LinkedTile(model, rows, semiring))
     initial = jnp.sum(result.first * opens[:, None], 0)
     return result.log_likelihood, pack(Counts(initial, *result.totals)), result.first, jnp.exp(result.end)
 
@@ -67,7 +67,7 @@ class Expectation:
 
     space: Space
     verb: Verb
-    algebra: Scaled
+    semiring: Scaled
     windows: Windows
     rows: int
     lanes: int
@@ -76,7 +76,7 @@ class Expectation:
 
     def fresh_messages(self, starts: int, states: int) -> np.ndarray:
         """Return `[starts, 2, windows, d]`: the belief before each window, and the evidence from it on."""
-        return np.full((starts, 2, len(self.windows.lengths), states), 1 / states, self.algebra.dtype)
+        return np.full((starts, 2, len(self.windows.lengths), states), 1 / states, self.semiring.dtype)
 
     def whole(self, thetas: np.ndarray, messages: np.ndarray) -> Expected:
         """Pass over all the data, updating `messages` in place."""
@@ -105,7 +105,7 @@ class Expectation:
         return Expected((log_likelihoods + np.log(np.where(agreement > 0, agreement, 1))).sum(1), counts)
 
     def _run(self, thetas: np.ndarray, index: np.ndarray, before: np.ndarray, after: np.ndarray) -> Any:
-        windows, static = self.windows, (self.space, self.verb, self.algebra)
+        windows, static = self.windows, (self.space, self.verb, self.semiring)
         tiles = np.arange(-(-len(index) // self.rows) * self.rows).reshape(-1, self.rows)
 
         def run(task: tuple[slice, np.ndarray]) -> Any:

@@ -11,7 +11,7 @@ from hmmfix import engine
 from hmmfix.engine import verbs
 from hmmfix.engine.tile import Rows
 from hmmfix.kernels import dual
-from hmmfix.kernels.algebra import lookup
+from hmmfix.kernels.semirings import lookup
 from hmmfix.model import HMM
 from hmmfix.parameters import require_whole
 from hmmfix.pytree import is_traced

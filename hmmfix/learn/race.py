@@ -80,7 +80,7 @@ class Race(Stage):
         if stepped.iterations.max() + 2 <= (settings.max_iterations or np.inf):
             stepped = self._extrapolated(pool, stepped)
         gains = np.column_stack([pool.gains[:, 1:], abs(stepped.objective - pool.objective)])
-        rounding = 4 * np.finfo(self.expectation.algebra.dtype).eps
+        rounding = 4 * np.finfo(self.expectation.semiring.dtype).eps
         enough = max(settings.tolerance, rounding) * self.problem.num_observations
         return stepped._replace(gains=gains, converged=gains.sum(1) <= enough)
 

@@ -12,7 +12,7 @@ import numpy as np
 from hmmfix import parameters
 from hmmfix.backend import on_cpu
 from hmmfix.engine import plan, verbs
-from hmmfix.kernels.algebra import Scaled
+from hmmfix.kernels.semirings import Scaled
 from hmmfix.learn import families
 from hmmfix.learn.expectation import Expectation
 from hmmfix.learn.moves import Propose
@@ -62,7 +62,7 @@ class Schedule:
         problem, d = self.problem, self.states
         is_single = problem.is_symbolic and d > MANY_STATES and problem.template.dtype == np.float32
         is_single &= not self.is_given and windows.size >= 4 * _MINI_BATCH
-        algebra = plan.fuse(
+        semiring = plan.fuse(
             Scaled(np.dtype("f4" if is_single else "f8"), guarded=self._is_sparse), problem.base
         )
         count, length = windows.values.shape[:2]
@@ -76,7 +76,7 @@ class Schedule:
         # Messages settle slowly, if ever, in a chain that need not forget.
         is_exact = self._is_sparse and bool(windows.continues.any())
         batch = problem.data if windows is problem.windows else None
-        return Expectation(problem.space, verb, algebra, windows, rows, lanes, batch, is_exact)
+        return Expectation(problem.space, verb, semiring, windows, rows, lanes, batch, is_exact)
 
     @cached_property
     def whole(self) -> Expectation:

@@ -1,7 +1,7 @@
 """The arithmetics that one forward and one backward recursion run in.
 
 Beliefs are `[paths, d]`, or `[d, paths]` when the paths fill vector registers better than the states.
-An algebra hides both that layout and whether numbers are probabilities or their logarithms.
+A semiring hides both that layout and whether numbers are probabilities or their logarithms.
 """
 
 import functools
@@ -54,7 +54,7 @@ def lookup(table: Array, index: Array, axis: int = 0) -> Array:
 
 
 @dataclass(frozen=True)
-class Algebra(ABC):
+class Semiring(ABC):
     """Sums and products of beliefs."""
 
     dtype: Any
@@ -67,7 +67,7 @@ class Algebra(ABC):
     many_states: ClassVar[int] = 64
 
     def laid_out(self, states: int, paths: int) -> Self:
-        """Return this algebra in the layout that is faster for beliefs of this size."""
+        """Return this semiring in the layout that is faster for beliefs of this size."""
         is_wide = paths >= MANY_PATHS and states < self.many_states
         return replace(self, paths_last=not self.fused and (states <= _FEW_STATES or is_wide))
 
@@ -76,7 +76,7 @@ class Algebra(ABC):
         return -2 if self.paths_last else -1
 
     def arrange(self, beliefs: Array) -> Array:
-        """Turn `[..., paths, d]` into this algebra's layout, or back."""
+        """Turn `[..., paths, d]` into this semiring's layout, or back."""
         return jnp.swapaxes(beliefs, -1, -2) if self.paths_last else beliefs
 
     def spread(self, per_path: Array) -> Array:
@@ -84,7 +84,7 @@ class Algebra(ABC):
         return jnp.expand_dims(per_path, self.state_axis)
 
     def rows(self, table: Array, index: Array) -> Array:
-        """Return `table[index]` in this algebra's layout."""
+        """Return `table[index]` in this semiring's layout."""
         if not self.paths_last:
             return lookup(table, index)
         if len(table) > _FEW_ROWS:
@@ -101,7 +101,7 @@ class Algebra(ABC):
         return jnp.max(beliefs, self.state_axis)
 
     def is_doubtful(self, evidence: Array) -> Array | bool:
-        """Tell where one step's total is beyond what this algebra can vouch for."""
+        """Tell where one step's total is beyond what this semiring can vouch for."""
         return False
 
     @abstractmethod
@@ -130,7 +130,7 @@ class Algebra(ABC):
 
 
 @dataclass(frozen=True)
-class Scaled(Algebra):
+class Scaled(Semiring):
     """Probabilities, renormalised at each step: fast, but a state far behind the best is flushed to 0.
 
     With `guarded`, the sweep bounds the harm done by that. Without it, every transition must be `dense`.
@@ -195,8 +195,8 @@ class Scaled(Algebra):
 
 
 @dataclass(frozen=True)
-class Logarithmic(Algebra):
-    """What the two algebras of logarithms share."""
+class Logarithmic(Semiring):
+    """What the two semirings of logarithms share."""
 
     zero = -np.inf
     one = 0.0
@@ -257,8 +257,8 @@ def _larger(a: Array, b: Array) -> Array:
     return lax.select(a > b, a, b)
 
 
-def _terms(algebra: Algebra, beliefs: Array, matrix: Array) -> list[Array]:
-    return [algebra.times(matrix[i][:, None], beliefs[i][None]) for i in range(len(matrix))]
+def _terms(semiring: Semiring, beliefs: Array, matrix: Array) -> list[Array]:
+    return [semiring.times(matrix[i][:, None], beliefs[i][None]) for i in range(len(matrix))]
 
 
 def log_sum(logs: Array, axis: int) -> Array:

@@ -1,4 +1,4 @@
-"""From the fastest way of running a verb to the safest: rows that a rung cannot vouch for move on."""
+"""From the fastest way of running a verb to the safest: rows that a strategy cannot vouch for move on."""
 
 import functools
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from hmmfix.backend import on_cpu
 from hmmfix.engine import plan
 from hmmfix.engine.blocks import solve_in_blocks
 from hmmfix.engine.tile import Job, Result, Rows, Verb
-from hmmfix.kernels.algebra import Algebra, LogSum, MaxPlus, Scaled
+from hmmfix.kernels.semirings import LogSum, MaxPlus, Scaled, Semiring
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
 
@@ -25,18 +25,18 @@ _SHORT_PATH = 2048
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
-class Rung(NamedTuple):
-    algebra: Algebra
+class Strategy(NamedTuple):
+    semiring: Semiring
     blocks: plan.Blocks | None = None
     applies: Any = True
 
 
-def is_dense(model: HMM, algebra: Scaled) -> Any:
-    """Tell whether every transition is large enough for this algebra to need no guard."""
+def is_dense(model: HMM, semiring: Scaled) -> Any:
+    """Tell whether every transition is large enough for this semiring to need no guard."""
     if is_traced(model.transition):
-        return jnp.min(model.transition).astype(jnp.float64) >= algebra.dense
+        return jnp.min(model.transition).astype(jnp.float64) >= semiring.dense
     least = model.memo("least transition", lambda: parameters.on_host(*model.stored_transition).min())
-    return least >= algebra.dense
+    return least >= semiring.dense
 
 
 def _overlap(transition: Any) -> Any:
@@ -67,16 +67,16 @@ def _forgets_at_last(model: HMM) -> Any:
     return reach.all()
 
 
-def rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Rung]:
+def strategies(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Strategy]:
     """Yield the ways to try, in order. If `concrete`, the choice may look at the model's values."""
     if not verb.exact:
-        yield Rung(Scaled(model.dtype))
+        yield Strategy(Scaled(model.dtype))
         return
-    for rung in _exact_rungs(verb, model, paths, steps, concrete):
-        yield rung._replace(algebra=plan.fuse(rung.algebra, model))
+    for strategy in _exact_strategies(verb, model, paths, steps, concrete):
+        yield strategy._replace(semiring=plan.fuse(strategy.semiring, model))
 
 
-def _exact_rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Rung]:
+def _exact_strategies(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Strategy]:
     d, can_cut = model.num_states, not (model.is_time_varying or verb.in_one_piece)
     short_blocks, long_blocks = (
         plan.blocks(paths, steps, d, slow) if can_cut else None for slow in (False, True)
@@ -90,22 +90,22 @@ def _exact_rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool)
     wide = MaxPlus(_DOUBLE) if verb.maximises else scaled(_DOUBLE)
     if verb.maximises:
         if is_quick and short_blocks:
-            yield Rung(wide, short_blocks)
+            yield Strategy(wide, short_blocks)
         elif concrete and steps <= _SHORT_PATH and model.dtype == _SINGLE and not scaled(_SINGLE).guarded:
-            yield Rung(MaxPlus(_SINGLE))
+            yield Strategy(MaxPlus(_SINGLE))
     elif concrete:
         if is_quick and (model.dtype == _SINGLE or short_blocks):
-            yield Rung(scaled(model.dtype), short_blocks)
+            yield Strategy(scaled(model.dtype), short_blocks)
         if is_short and short_blocks and model.dtype == _SINGLE:
-            yield Rung(scaled(_SINGLE))
+            yield Strategy(scaled(_SINGLE))
     else:
-        # Each rung of a traced model is compiled whether it is used or not, so there are fewer.
+        # Each strategy of a traced model is compiled whether it is used or not, so there are fewer.
         plain = Scaled(model.dtype)
         is_mixed = is_short or _overlap(model.transition) >= _FORGETS
         # With many states, some entry of each column is small, so one step shows too little.
         if not is_short and 64 < d < paths * steps // 64 and not model.is_time_varying:
             is_mixed |= _overlap(model.transition @ model.transition) >= 2 * _FORGETS
-        yield Rung(plain, short_blocks, is_dense(model, plain) & is_mixed)
+        yield Strategy(plain, short_blocks, is_dense(model, plain) & is_mixed)
     # The guard vouches for a block only if the states that it may have dropped fall further behind in it.
     exact_blocks = long_blocks if wide.guarded or not long_blocks else short_blocks
     can_transfer = (
@@ -113,22 +113,22 @@ def _exact_rungs(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool)
     )
     # Transfer matrices cost d sweeps, so a few passes from a guess go first if that may be cheaper.
     if long_blocks and not can_transfer:
-        yield Rung(wide, long_blocks)
+        yield Strategy(wide, long_blocks)
     elif long_blocks and d > (2 if on_cpu() else 8):
         may_settle = _forgets_at_last(model)
         if not concrete or may_settle:
-            yield Rung(wide, long_blocks._replace(most_passes=d - 1), may_settle)
+            yield Strategy(wide, long_blocks._replace(most_passes=d - 1), may_settle)
     if exact_blocks and can_transfer:
-        yield Rung(wide, exact_blocks._replace(run_up=0))
-    yield Rung(wide)
+        yield Strategy(wide, exact_blocks._replace(run_up=0))
+    yield Strategy(wide)
     if not verb.maximises:
-        yield Rung(LogSum(_DOUBLE))
+        yield Strategy(LogSum(_DOUBLE))
 
 
-def climb(executor: Any, verb: Verb, model: HMM, rung: Rung, rows: Rows) -> Result:
-    job = Job(verb, rung.algebra)
-    if rung.blocks:
-        return solve_in_blocks(executor, job, model, rows, rung.blocks)
+def attempt(executor: Any, verb: Verb, model: HMM, strategy: Strategy, rows: Rows) -> Result:
+    job = Job(verb, strategy.semiring)
+    if strategy.blocks:
+        return solve_in_blocks(executor, job, model, rows, strategy.blocks)
     return executor.map(job, model, rows)
 
 
@@ -141,13 +141,13 @@ def solve(executor: Any, verb: Verb, model: HMM, rows: Rows) -> Result:
     """Run a verb so that every row's answer keeps the accuracy promise. Exact verbs need x64 to be on."""
     (paths, steps), concrete = rows.values.shape[:2], executor.xp is np
     if concrete and steps <= _SHORT:  # These do not depend on the shape, and a tiny call feels them.
-        ways = model.memo(verb, lambda: list(rungs(verb, model, 1, _SHORT, True)))
+        ways = model.memo(verb, lambda: list(strategies(verb, model, 1, _SHORT, True)))
     else:
-        ways = list(rungs(verb, model, paths, steps, concrete))
+        ways = list(strategies(verb, model, paths, steps, concrete))
     result: Any = None
-    for rung in ways:
-        attempt = functools.partial(climb, executor, verb, model, rung)
-        result = executor.retry(result, rung.applies, attempt, rows)
+    for strategy in ways:
+        run = functools.partial(attempt, executor, verb, model, strategy)
+        result = executor.retry(result, strategy.applies, run, rows)
         if concrete and is_settled(result):
             break
     return result

@@ -1,7 +1,7 @@
 """Exact verbs under `jit`, `vmap` and `grad`.
 
-They use float64 within a scope, which JAX's transformations would leave, and they choose a rung with
-`lax.cond`, which `vmap` would turn into running every rung. So both transformations get rules of their own.
+They use float64 within a scope, which JAX's transformations would leave, and they choose a strategy with
+`lax.cond`, which `vmap` would turn into running every strategy. So both transformations get rules of their own.
 """
 
 import functools
@@ -16,11 +16,11 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from hmmfix import parameters
-from hmmfix.engine import ladder, mesh
+from hmmfix.engine import mesh, strategy
 from hmmfix.engine.staged import Staged
 from hmmfix.engine.tile import Job, Result, Rows, Verb
 from hmmfix.engine.verbs import Gradient
-from hmmfix.kernels.algebra import Algebra, LogSum, MaxPlus, Scaled
+from hmmfix.kernels.semirings import LogSum, MaxPlus, Scaled, Semiring
 from hmmfix.model import HMM
 
 
@@ -96,7 +96,7 @@ def solve_staged(verb: Verb, model: HMM, rows: Rows, rest: Any = None) -> Result
     """Run a verb as one program, with x64 already on."""
 
     def solve(model: HMM, rows: Rows) -> Result:
-        return _mark_invalid(ladder.solve(Staged(), verb, model, rows), rows)
+        return _mark_invalid(strategy.solve(Staged(), verb, model, rows), rows)
 
     return mesh.share(solve, model, _joined(rows, rest))
 
@@ -111,7 +111,7 @@ def _forward(verb: Verb, model: HMM, rows: Rows, rest: Any) -> Result:
 
 def _by_counts(model: HMM, rows: Rows, weights: Any, by_obs: bool) -> tuple[HMM, Any]:
     """The likelihood's gradient by a log-parameter is an expected count, so no scan is differentiated."""
-    solve = functools.partial(ladder.solve, Staged(), Gradient(by_obs))
+    solve = functools.partial(strategy.solve, Staged(), Gradient(by_obs))
     result = mesh.share(solve, model, rows._replace(by_row=weights))
     transition_counts, by_emission = result.totals
     initial_counts = jnp.sum(result.first * weights.astype(jnp.float64)[:, None], 0)
@@ -122,10 +122,10 @@ def _by_counts(model: HMM, rows: Rows, weights: Any, by_obs: bool) -> tuple[HMM,
 def _by_autodiff(verb: Verb, model: HMM, rows: Rows, cotangents: list[Any], by_obs: bool) -> tuple[HMM, Any]:
     """Differentiate the scans themselves, in float64, and in logarithms unless the model is dense."""
 
-    def gradient(algebra: Algebra) -> Any:
+    def gradient(semiring: Semiring) -> Any:
         def inner_product(model: HMM, values: Any) -> Any:
             given = rows._replace(values=values) if by_obs else rows
-            result = Staged().map(Job(verb, algebra), model, given)
+            result = Staged().map(Job(verb, semiring), model, given)
             pairs = zip(jax.tree.leaves(result), cotangents, strict=True)
             terms = [
                 jnp.sum(jnp.where(jnp.isfinite(a), a, 0) * b.astype(a.dtype))
@@ -141,7 +141,7 @@ def _by_autodiff(verb: Verb, model: HMM, rows: Rows, cotangents: list[Any], by_o
     if verb.maximises:
         return gradient(MaxPlus(double))[0]
     found, doubted = gradient(Scaled(double))
-    is_safe = ladder.is_dense(model, Scaled(double)) & ~doubted
+    is_safe = strategy.is_dense(model, Scaled(double)) & ~doubted
     return lax.cond(is_safe, lambda: found, lambda: gradient(LogSum(double))[0])
 
 
