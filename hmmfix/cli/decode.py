@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from hmmfix.io.reading import Reading
+from hmmfix.io.reading import TRACKS, Reading
 
 from .files import check_outputs, impossible_step, pick_sequence, read_with_model
-from .options import Data, Json, Model, Plot, UnknownAsMissing, with_reading_flags
+from .options import Data, Json, Model, Plot, UnknownAsMissing, listed, with_reading_flags
 from .output import note, print_json
 
 
@@ -30,6 +30,12 @@ def decode(
         bool, Option("--causal/--smoothed", help="Posteriors that see only the steps so far, or all steps.")
     ] = False,
     segments: Annotated[bool, Option("--segments", help="A row for each run of one state.")] = False,
+    coordinates: Annotated[
+        list[str] | None, Option(help="A table's columns for BED, if not named chrom,start,end.")
+    ] = None,
+    one_based: Annotated[
+        bool | None, Option("--one-based/--zero-based", help="How those columns number the first base.")
+    ] = None,
     plot: Plot = None,
     sequence: Annotated[str | None, Option(help="The sequence to plot; by default the longest.")] = None,
     span: Annotated[str, Option(help="The positions to plot, such as 1000:1200; by default all.")] = ":",
@@ -39,7 +45,7 @@ def decode(
     """Write the hidden state behind each step, or the segments of each state."""
     from hmmfix.engine import verbs
     from hmmfix.io.source import suffix_of
-    from hmmfix.io.write import results, writers
+    from hmmfix.io.write import bed, results, writers
 
     from . import running
 
@@ -47,11 +53,16 @@ def decode(
         raise ValueError("the likeliest path depends on later steps: --causal needs --method posterior")
     as_bed = suffix_of(output or "") == ".bed"
     writers.require_table_name(None if as_bed else output)
-    check_outputs([model, data], output, plot)
+    check_outputs([model, *data], output, plot)
     hmm, dataset, matched = read_with_model(model, data, reading, unknown_as_missing)
     values, num_observations = matched.values, matched.num_observations
     plotted = pick_sequence(dataset, sequence)
     positions = _positions(span, int(dataset.lengths[plotted]))
+    loci = None
+    if as_bed or (segments and dataset.reading.format in TRACKS):
+        loci = bed.find_loci(dataset, listed(coordinates), one_based)
+        if as_bed:
+            bed.require_valid_names(loci)
 
     posteriors = None
     if causal:
@@ -66,8 +77,10 @@ def decode(
     if posteriors is not None:
         columns |= {f"probability_{state}": posteriors[:, state] for state in range(hmm.num_states)}
 
-    if as_bed or segments:
-        parts = results.by_segment(dataset, columns["state"], as_bed)
+    if loci is not None:
+        parts = bed.features(dataset, loci, columns["state"], matched.is_observed)
+    elif segments:
+        parts = results.by_segment(dataset, columns["state"])
     else:
         parts = results.by_step(dataset, columns)
     if output is not None or not as_json:

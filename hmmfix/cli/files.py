@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hmmfix.io.reading import RECORDS
+
 from .output import counted, note
 
 if TYPE_CHECKING:
@@ -56,7 +58,11 @@ def tell_what_was_read(data: Dataset, num_observations: int) -> None:
         f"{column.name} ({counted(len(column.alphabet), 'symbol') if column.alphabet else 'numbers'})"
         for column in data.columns
     ]
-    kind = f"{data.reading.molecule} FASTA" if data.reading.format == "fasta" else data.reading.format
+    kind = (
+        f"{data.reading.molecule} {RECORDS[found]}"
+        if (found := data.reading.format or "") in RECORDS
+        else found
+    )
     missing = f"{data.num_steps - num_observations:,} missing"
     if len(columns) > 1 and (gaps := sum(int(column.missing().sum()) for column in data.columns)):
         missing += f" wholly ({counted(gaps, 'empty cell')})"
@@ -71,14 +77,14 @@ def tell_what_was_read(data: Dataset, num_observations: int) -> None:
 
 
 def read_with_model(
-    model_path: Path, path: str, reading: Reading, unknown_as_missing: bool
+    model_path: Path, paths: list[str], reading: Reading, unknown_as_missing: bool
 ) -> tuple[HMM, Dataset, Matched]:
     """Load a model, and read a file as its training data was read unless `reading` says otherwise."""
     from hmmfix.io.model_file import load_with_reading
     from hmmfix.io.read.for_model import read_for
 
     model, remembered = load_with_reading(model_path)
-    data = read_for(model, path, reading, remembered)
+    data = read_for(model, paths, reading, remembered)
     matched = data.match(model, unknown_as_missing)
     tell_what_was_read(data, matched.num_observations)
     return model, data, matched
@@ -90,6 +96,8 @@ def pick_sequence(data: Dataset, name: str | None) -> int:
         return int(data.lengths.argmax())
     if name not in data.names:
         raise ValueError(f"{data.source} has no sequence named {name!r}; the first is {data.names[0]!r}")
+    if (count := data.names.count(name)) > 1:
+        raise ValueError(f"{count} sequences in {data.source} are named {name!r}: rename them")
     return data.names.index(name)
 
 

@@ -102,6 +102,8 @@ def _family_arguments(data: Dataset, families: list[str]) -> dict[str, Any]:
             _refuse_minus_one(data, column.values)
         if column.alphabet is not None:
             family = "categorical"
+        elif family == "auto" and data.reading.format == "chromhmm":
+            family = "bernoulli"
         elif family == "auto" and (data.reading.format == "table" or len(data.columns) == 1):
             name = column.name if len(data.columns) > 1 else None
             family = family_for(column.values, name, "the family with --emission")
@@ -118,7 +120,7 @@ def _with_labels(model: HMM, data: Dataset) -> HMM:
 
     if not isinstance(model.emission, Product):
         names = tuple(column.name for column in data.columns)
-        is_named = model.emission.event_shape and data.reading.format == "table"
+        is_named = model.emission.event_shape and data.rows is not None
         return model.evolve(emission=model.emission.evolve(names=names)) if is_named else model
     parts = {
         column.name: part if column.alphabet is None else part.evolve(alphabet=column.alphabet)
@@ -196,8 +198,8 @@ def fit(
 
     candidates, families = _candidates(states), [name.lower() for name in listed(emission)] or ["auto"]
     # Without -o, the model's name is chosen as it is saved, so only its folder can be checked now.
-    stem = Path(data).name.partition(".")[0].lstrip("-") or "model"
-    check_outputs([data], output or next(free_names(Path(f"{stem}.safetensors"))), plot, checkpoint)
+    stem = Path(data[0]).name.partition(".")[0].lstrip("-") or "model"
+    check_outputs(data, output or next(free_names(Path(f"{stem}.safetensors"))), plot, checkpoint)
     dataset = hf.read_data(data, reading, kinds=[_KINDS.get(name, "numbers") for name in families])
     if vocabulary is not None:
         dataset = _with_vocabulary(dataset, vocabulary)

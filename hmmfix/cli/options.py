@@ -13,7 +13,11 @@ from typer import Argument, Option
 from hmmfix.io.reading import Decimal, Format, Molecule, Reading
 
 Data = Annotated[
-    str, Argument(help="Text, FASTA, CSV, TSV, Parquet, numbers or .npy, gzipped or not; - is stdin.")
+    list[str],
+    Argument(
+        help="Files of text, FASTA, FASTQ, GenBank, CSV, TSV, Excel, Parquet, JSON Lines, bedGraph, "
+        "WIG, ChromHMM, numbers or .npy, gzipped or not; - is stdin."
+    ),
 ]
 Model = Annotated[Path, Argument(help="A model file: safetensors from `fit`, or JSON written by hand.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
@@ -39,22 +43,34 @@ def _reading(
     column: Annotated[
         list[str] | None, Option(help="A table's column to model; repeat it for several.")
     ] = None,
+    all_columns: Annotated[
+        bool | None, Option("--all-columns", help="Model every column but those that group and order.")
+    ] = None,
+    exclude: Annotated[list[str] | None, Option(help="Model all columns but this one; repeatable.")] = None,
     group: Annotated[str | None, Option(help="The column that tells sequences apart.")] = None,
     order_by: Annotated[str | None, Option(help="The column of numbers or dates to sort rows by.")] = None,
+    sheet: Annotated[str | None, Option(help="The sheet of a workbook that has several.")] = None,
+    header_rows: Annotated[
+        int | None, Option(min=0, help="How many rows with text stand above the data, where it is in doubt.")
+    ] = None,
+    bin_size: Annotated[
+        int | None, Option(min=1, help="The bases in a step of a genomic track; 200 for ChromHMM.")
+    ] = None,
     words: Annotated[bool | None, Option("--words/--characters", help="The symbols of a text.")] = None,
     lines: Annotated[bool | None, Option("--lines/--whole", help="Each line is a sequence.")] = None,
     vectors: Annotated[
         bool | None, Option("--vectors", help="Each line of numbers is one observation.")
     ] = None,
     format: Annotated[Format | None, Option(help="The file's format, if its name and start mislead.")] = None,
-    molecule: Annotated[Molecule | None, Option(help="What a FASTA file holds.")] = None,
+    molecule: Annotated[Molecule | None, Option(help="What a FASTA, FASTQ or GenBank file holds.")] = None,
     encoding: Encoding = None,
     decimal: Annotated[Decimal | None, Option(help="The decimal mark, where it is in doubt.")] = None,
     date_format: Annotated[str | None, Option(help="How --order-by spells dates, such as %d/%m/%Y.")] = None,
     missing: Annotated[list[str] | None, Option(help="A cell's text that means missing; repeatable.")] = None,
 ) -> Reading:
     flags = dict(locals())
-    return Reading.of({"columns": listed(flags.pop("column")), **flags})
+    names = {"columns": listed(flags.pop("column")), "exclude": listed(flags.pop("exclude"))}
+    return Reading.of(names | flags)
 
 
 def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from hmmfix.io.reading import Reading
-from hmmfix.io.safe_text import visible
+from hmmfix.io.safe_text import flag, visible
 
 from .files import pick_sequence, read_with_model
 from .options import Json, Model, UnknownAsMissing, with_reading_flags
@@ -41,7 +41,9 @@ def _print_value(name: str, found: dict[str, Any]) -> None:
 def predict(
     model: Model,
     reading: Reading,
-    data: Annotated[str | None, Argument(help="A file that holds the past, in place of --text.")] = None,
+    data: Annotated[
+        list[str] | None, Argument(help="A file that holds the past, in place of --text.")
+    ] = None,
     text: Annotated[
         str | None, Option(help="The past: letters, or labels or numbers with spaces between.")
     ] = None,
@@ -59,14 +61,15 @@ def predict(
 
     from .running import streamed
 
-    if text is not None and data is None:
+    if text is not None and not data:
         hmm, reading = load_with_reading(model)
         past = read_typed(hmm, reading, text, unknown_as_missing)
-    elif data is not None and text is None:
+    elif data and text is None:
         hmm, dataset, matched = read_with_model(model, data, reading, unknown_as_missing)
         if sequence is None and len(dataset.lengths) > 1:
             raise ValueError(
-                f"{dataset.source} has several sequences: name one, as in --sequence '{dataset.names[0]}'"
+                f"{dataset.source} has several sequences: name one, as in "
+                f"{flag('--sequence', dataset.names[0])}"
             )
         index, reading = pick_sequence(dataset, sequence), dataset.reading
         past = matched.values[slice(*dataset.bounds[index : index + 2])]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from .files import check_outputs
-from .options import Json, Model, Seed
+from .options import Json, Model, Seed, UnknownAsMissing
 from .output import print_json
 
 if TYPE_CHECKING:
@@ -40,14 +40,20 @@ def _as_dataset(model: HMM, reading: Reading, observations: Any) -> Dataset:
     return Dataset("the sample", tuple(columns), np.full(count, length), names, reading)
 
 
-def _as_text(data: Dataset) -> Iterator[str]:
-    by_letter = data.alphabet is not None and data.alphabet.is_characters and not data.reading.words
+def _as_text(data: Dataset, as_fasta: bool) -> Iterator[str]:
+    alphabet = data.alphabet
+    by_letter = alphabet is not None and alphabet.is_characters and not data.reading.words
     for name, steps in zip(data.names, data.sequences, strict=True):
         text = ("" if by_letter else " ").join(map(str, steps.tolist()))
-        if data.reading.format == "fasta":
+        if alphabet is None:
+            text = text.replace(".", data.reading.decimal or ".")
+        elif by_letter and len(alphabet.unknown or "") > 1:  # One step must stay one character.
+            text = "".join(label if len(label) == 1 else "\N{REPLACEMENT CHARACTER}" for label in steps)
+        if as_fasta:
             lines = (text[start : start + _FASTA_WIDTH] for start in range(0, len(text), _FASTA_WIDTH))
             text = "\n".join([f">{name}", *lines])
-        yield text + "\n"
+        # In a text of several lines, a last line end would be read as one more step.
+        yield text + "\n" * (as_fasta or len(data.names) > 1 or "\n" not in text)
 
 
 def sample(
@@ -56,6 +62,7 @@ def sample(
     count: Annotated[int, Option(min=1, help="How many sequences.")] = 1,
     text: Annotated[str | None, Option("--text", "--prompt", help="Draw what follows this.")] = None,
     states: Annotated[bool, Option("--states", help="Write a table that has the hidden states too.")] = False,
+    unknown_as_missing: UnknownAsMissing = False,
     seed: Seed = 0,
     output: Annotated[Path | None, Option("--output", "-o", help="The file to write.")] = None,
     as_json: Json = False,
@@ -66,24 +73,37 @@ def sample(
 
     import hmmfix as hf
     from hmmfix.io.model_file import load_with_reading
+    from hmmfix.io.read.formats import format_named_by
     from hmmfix.io.read.typed import read_typed
+    from hmmfix.io.reading import RECORDS, TRACKS
     from hmmfix.io.source import suffix_of
     from hmmfix.io.write import writers
 
     check_outputs([model], output)
+    named = None if output is None else format_named_by(output)
+    if named not in (None, "fasta") and suffix_of(output or "") not in writers.TABLES:
+        raise ValueError(
+            f"cannot write a sample as {output}: end the name in .txt, .fa, {', '.join(writers.TABLES)}"
+        )
     hmm, reading = load_with_reading(model)
-    prompt = read_typed(hmm, reading, text) if text else None
+    prompt = read_typed(hmm, reading, text, unknown_as_missing) if text else None
     with jax.enable_x64(True):  # Values far from zero keep their noise.
         drawn = hf.sample(seed, hmm, length, count, prompt=prompt)
     data, path = _as_dataset(hmm, reading, drawn.observations), np.asarray(drawn.states)
-    is_table = reading.format == "table" or len(data.columns) > 1 or suffix_of(output or "") in writers.TABLES
+    is_table = states or named == "table" or reading.format in ("table", *TRACKS) or len(data.columns) > 1
+    if named == "fasta" and (is_table or data.alphabet is None or not data.alphabet.is_characters):
+        raise ValueError(f"cannot write this sample as FASTA: end the name {output} in .csv")
     if as_json:
         print_json({"observations": data.sequences, "states": path})
     if as_json and output is None:
         return
-    if states or is_table:
+    if is_table:
         from hmmfix.io.write import results
 
-        writers.write_table(output, results.of_sample(data, path.ravel() if states else None))
+        writers.write_table(
+            output, results.of_sample(data, path.ravel() if states else None), reading.encoding
+        )
     else:
-        writers.write_text(output, _as_text(data))
+        writers.write_text(
+            output, _as_text(data, named == "fasta" or reading.format in RECORDS), reading.encoding
+        )

@@ -45,7 +45,7 @@ def score(
     if per_step and output is None:
         raise ValueError("--per-step writes a table: name its file with -o")
     writers.require_table_name(output)
-    check_outputs([model, data], output)
+    check_outputs([model, *data], output)
     hmm, dataset, matched = read_with_model(model, data, reading, unknown_as_missing)
     values, num_observations = matched.values, matched.num_observations
     if output is not None:

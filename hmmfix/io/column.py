@@ -1,6 +1,6 @@
 """One column of observations: numbers, or labels held as small integers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -68,6 +68,11 @@ class Column(NamedTuple):
         kept = {self.alphabet[code] for code in order[:count].tolist()} - {UNKNOWN}
         alphabet = Alphabet([*sorted(kept), UNKNOWN], unknown=UNKNOWN)
         return Column(self.name, recode(self.values, alphabet.encode(self.alphabet.labels)), alphabet)
+
+
+def free_name(name: str, taken: Collection[str]) -> str:
+    """Return a name for a column of ours that none of the user's has."""
+    return name if name not in taken else free_name(f"hmm_{name}", taken)
 
 
 def observed(columns: Sequence[Column]) -> np.ndarray:

@@ -1,28 +1,29 @@
 """What every reader returns: columns of observations, cut into named sequences."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from hmmfix.alphabet import Alphabet
-from hmmfix.io.column import Column, observed, stack
-from hmmfix.io.reading import Reading
+from hmmfix.io.column import Column, Place, observed, stack
+from hmmfix.io.reading import RECORDS, TRACKS, Reading
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from hmmfix.io.matching import Matched
     from hmmfix.model import HMM
 
 
 class FileRows(NamedTuple):
-    """A table as its file had it, the row behind each step, and the words for where a row is."""
+    """A table as its file had it, and the row behind each step."""
 
-    table: Any
+    table: "pa.Table"
     by_step: np.ndarray
-    place: Callable[[int], str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +37,8 @@ class Dataset:
     reading: Reading
     rows: FileRows | None = None
     notes: tuple[str, ...] = ()
+    locate: Place | None = None  # Where a step is, if its sequence and position do not say.
+    names_in_files: Sequence[str] | None = None  # Where `names` had to tell several files' apart.
 
     def __post_init__(self) -> None:
         if not self.num_steps:
@@ -90,19 +93,27 @@ class Dataset:
         """Limit each column of labels to its `count` commonest."""
         return replace(self, columns=tuple(column.commonest(count) for column in self.columns))
 
-    def keys(self, steps: slice) -> Any:
+    def keys(self, steps: slice) -> "pa.ChunkedArray | None":
         """Return what any rows were ordered by at these steps, as Arrow's cells, which print as text."""
-        if self.rows is None or not self.reading.order_by:
-            return None
-        return self.rows.table[self.reading.order_by].take(self.rows.by_step[steps])
+        key = "start" if self.reading.format in TRACKS else self.reading.order_by
+        return None if self.rows is None or not key else self.cells(key, steps)
+
+    def cells(self, name: str, steps: slice | np.ndarray = slice(None)) -> "pa.ChunkedArray":
+        """Return a column of the file's own table at these steps."""
+        assert self.rows is not None
+        return self.rows.table[name].take(self.rows.by_step[steps])
+
+    def sequence_of(self, steps: np.ndarray | int) -> np.ndarray:
+        """Return the index of the sequence that each of these steps is in."""
+        return np.asarray(np.searchsorted(self.bounds, steps, "right") - 1)
 
     def place(self, step: int) -> str:
         """Say where in the file a step is."""
-        if self.rows is not None:
-            return self.rows.place(int(self.rows.by_step[step]))
-        index = int(np.searchsorted(self.bounds, step, "right")) - 1
+        if self.locate is not None:
+            return self.locate(step)
+        index = int(self.sequence_of(step))
         position = f"position {step - self.bounds[index] + 1:,}"
-        if self.reading.format == "fasta":
+        if self.reading.format in RECORDS:
             return f"{self.source}, record {self.names[index]}, {position}"
         if len(self.lengths) > 1 or self.reading.lines:
             unit = "sequence" if self.reading.format == "npy" else "line"

@@ -15,3 +15,9 @@ def visible(label: str, longest: int = 24) -> str:
     """Return a label as one short line in which white space can be seen."""
     shown = printable(label).replace("\n", r"\n").replace("\t", r"\t") if label != " " else "␣"
     return shown if len(shown) <= longest else shown[: longest - 1] + "…"
+
+
+def flag(name: str, value: str) -> str:
+    """Spell a flag and its value, for advice, so that a shell passes them on as they are."""
+    quoted = value.replace("'", r"'\''")
+    return f"{name}{'=' if value.startswith('-') else ' '}'{quoted}'"

@@ -15,6 +15,8 @@ from typing import IO
 from hmmfix.storage import PathLike
 
 STDIN = "-"
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+JSON_LINES = (".jsonl", ".ndjson")
 HEAD_SIZE = 1 << 16
 
 

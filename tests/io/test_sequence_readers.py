@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from Bio.Data import IUPACData
 
 import hmmfix as hf
 from hmmfix.io.source import read_string
@@ -84,7 +85,7 @@ def test_standard_input_may_be_gzipped(monkeypatch):
 
 
 def test_proteins_keep_their_letters_and_rna_its_u(file):
-    assert lists(hf.read_fasta(file(">p\nMNKrwXE*\n"))) == [list("MNKRWXE*")]
+    assert lists(hf.read_fasta(file(">p\nMNKrwXE*\n"))) == [[*"MNKRW", None, *"E*"]]
     assert lists(hf.read_fasta(file(">p\nGATTANA\n"), molecule="protein")) == [list("GATTANA")]
     assert hf.read_fasta(file(">r\nACUU\n")).alphabet.labels == tuple("ACGU")
 
@@ -101,7 +102,9 @@ def test_proteins_keep_their_letters_and_rna_its_u(file):
         ("1,5\n2,5\n", "x.txt", "line 1: '1,5' may be one number or several"),
         ("count\n13\n14\n8\n", "x.txt", "line 1: 'count' is not a number"),
         ("1\n2\n\ninf\n", "x.txt", "line 4: the value is infinite"),
-        (b"PK\x03\x04", "x.xlsx", "save the table as CSV"),
+        (b"PK\x03\x04", "x.xlsx", "damaged, locked or not a workbook"),
+        ("@r\nACGT\n+\nII\n", "x.fq", "record 1 is not FASTQ"),
+        (">p\nMKVHSWYD\n", "x.fa", "may be amino acids or ambiguous bases"),
         ("1 2", "x.npy", "damaged"),
     ],
 )
@@ -203,3 +206,45 @@ def test_a_list_with_points_between_thousands_is_asked_about(file):
         hf.read_data(file("14\n1.200\n"))
     assert lists(hf.read_numbers(file("14\n1.200\n"), decimal=",")) == [[14, 1200]]
     assert lists(hf.read_numbers(file("14, 1.250"))) == [[14, 1.25]]
+
+
+def test_a_proteins_alphabet_has_all_twenty_and_no_ambiguity_code(file):
+    data = hf.read_fasta(file(">p\nMKEBZJX\n"))
+    assert (data.alphabet.labels, data.num_observations) == (tuple(IUPACData.protein_letters), 3)
+
+
+GENBANK = """LOCUS       one                       12 bp    DNA     linear   PHG 01-JAN-2020
+ACCESSION   X1
+VERSION     X1.2
+FEATURES             Location/Qualifiers
+ORIGIN
+        1 acgtnacgta cg
+//
+"""
+FASTQ = "@X1.2 a read\nACGTNACGTACG\n+\n@IIIIIIIIII>\n"
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+@pytest.mark.parametrize(
+    ("content", "name"), [(GENBANK, "x.gb"), (GENBANK, "x"), (FASTQ, "x.fastq"), (FASTQ, "x")]
+)
+def test_genbank_and_fastq_records(file, form, content, name):
+    data = hf.read_data(file(SAVED_AS[form](content * 2), name))
+    assert (data.names, lists(data)) == (["X1.2"] * 2, [[*"ACGT", None, *"ACGTACG"]] * 2)
+
+
+def test_a_genbank_record_that_is_cut_short_is_refused(file):
+    with pytest.raises(ValueError, match="record 1 is not GenBank"):
+        hf.read_data(file(GENBANK[:-8], "x.gb"))
+
+
+def test_several_files_share_an_alphabet(file):
+    data = hf.read_data([file("abba", "a.txt"), file("cab", "b.txt")])
+    assert (data.names, lists(data)) == (["a", "b"], [list("abba"), list("cab")])
+    assert data.place(5).endswith("b.txt, position 2")
+    assert lists(hf.read_data([file(">d\nAT", "d.fa"), file("@r\nUG\n+\nII", "r.fq")])) == [
+        ["A", "T"],
+        ["T", "G"],
+    ]
+    with pytest.raises(ValueError, match="must be alike"):
+        hf.read_data([file("abba", "a.txt"), file(">d\nAT", "d.fa")])

@@ -1,10 +1,14 @@
 """Tables as people save them give the clean file's sequences, or a message that names the cause."""
 
+import csv
 import datetime
 import gzip
+import io
+import json
 import re
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -251,10 +255,139 @@ def test_points_between_thousands_do_not_pass_for_decimal_points(read, layout):
     assert_sequences(read(layout.format("1.125", "14"), "x"), [[1.125, 14]])
 
 
-def test_quotes_that_a_space_left_in_a_label_are_pointed_out(read):
-    assert """'"a"' and 'a'""" in read('x, y\n1, "a"\n2, a\n', "y").notes[0]
+def test_a_space_before_a_quoted_label_changes_nothing(read):
+    assert_sequences(read('x, "y"\n1, "a"\n2, a\n', "y"), [["a", "a"]])
 
 
 def test_a_models_decomposed_accents_match_a_files(read):
     model = hf.HMM([1], [[1]], hf.Categorical([[0.5, 0.5]], ["tea", "cafe\u0301"]))
     assert read("x\ncafe\u0301\ntea\ncaf\u00e9\n", "x").encode(model)[0].tolist() == [1, 0, 1]
+
+
+@pytest.fixture
+def named(tmp_path):
+    def read(name, content, columns=None, **settings):
+        (tmp_path / name).write_text(content)
+        return hf.read_table(tmp_path / name, columns, **settings)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "words",
+    [['"', "yes", '"'], ["a", '"yes', "b", 'no"'], ['"', "a"], ['"a"b', '""', '"'], ['a"', "b", 'c"']],
+)
+@pytest.mark.parametrize("layout", ["{}\tX", "X\t{}", "X\t{}\t{}", "{}"])
+def test_a_quotation_mark_in_a_tsv_is_a_value(named, words, layout):
+    rows = [layout.format("word", "lemma"), *(layout.format(word, word) for word in words)]
+    assert_sequences(named("t.tsv", "\n".join(rows), "word"), [words])
+
+
+def test_a_tsv_that_a_spreadsheet_quoted_is_unquoted(named):
+    words = ["two\nlines", 'say "hi"', "a\tb", "plain"]
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL):
+        text = pd.DataFrame({"n": range(4), "word": words}).to_csv(sep="\t", quoting=quoting, index=False)
+        assert_sequences(named("t.tsv", text, "word"), [words])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("t.csv", 'x,y\n"a,1\nb,2\n"c" d,3\n'), ("t.tsv", 'x\ty\n"\t1\nragged\n"\t3\n')]
+)
+def test_stray_quotes_never_swallow_rows(named, name, content):
+    with pytest.raises(ValueError, match="line 2: a quote is opened"):
+        named(name, content, "y")
+
+
+def test_a_first_row_with_numbers_is_not_taken_for_a_header(named):
+    text = "chr1\t0\t10\t0.5\nchr1\t10\t20\t1.5\n"
+    assert_sequences(named("t.tsv", text, "column4"), [[0.5, 1.5]])
+    for columns in (None, "0.5", "1.5", "depth"):
+        with pytest.raises(ValueError, match="line 1: this may be a header or data"):
+            named("t.tsv", text, columns)
+    assert_sequences(named("t.csv", "2024-01-01,3,x\n2024-01-02,4,y\n", "column2"), [[3, 4]])
+    assert_sequences(named("t.csv", "1,,\n2,3,4\n5,6,7\n", "column1"), [[1, 2, 5]])
+    assert_sequences(named("t.csv", "land,2019\nPeru,3\nChad,4\n", "2019"), [[3, 4]])
+    assert_sequences(named("t.csv", "Na,K\n1,2\n", all_columns=True), [[[1, 2]]])
+
+
+def test_a_common_word_for_a_gap_does_not_make_numbers_labels(read):
+    with pytest.raises(ValueError, match="'absent' is not a number"):
+        read("t,x\n0,1.5\n" + "1,absent\n" * 9 + "2,2.5\n", "x")
+
+
+def test_all_columns_or_all_but_some(read):
+    assert_sequences(read(CLEAN, None, all_columns=True), EXPECTED)
+    assert_sequences(read(CLEAN, None, exclude="Event"), [[-0.75, np.nan], [1234.25, 1.5]])
+    data = read(pd.DataFrame({"a": [5, 6], "b": [7, 8]}).to_csv(), None, all_columns=True)
+    assert_sequences(data, [[[5, 7], [6, 8]]])
+    assert data.reading == hf.Reading("table", columns=("a", "b"))
+
+
+@pytest.mark.parametrize("ending", ["csv", "xlsx"])
+@pytest.mark.parametrize("by_ticker", [False, True])
+@pytest.mark.parametrize("tickers", [["SPY"], ["QQQ", "SPY"]])
+def test_the_header_rows_that_yfinance_writes(tmp_path, ending, by_ticker, tickers):
+    columns = pd.MultiIndex.from_product([["Close", "Volume"], tickers], names=["Price", "Ticker"])
+    days = pd.date_range("2024-01-01", periods=3, name="Date")
+    frame = pd.DataFrame(np.arange(3 * len(columns)).reshape(3, -1) + 0.5, days, columns)
+    saved, path = frame.swaplevel(axis=1) if by_ticker else frame, tmp_path / f"t.{ending}"
+    (saved.to_csv if ending == "csv" else saved.to_excel)(path)
+    name = "Close" if len(tickers) == 1 else "SPY Close" if by_ticker else "Close SPY"
+    assert_sequences(hf.read_table(path, name, order_by="Date"), [frame["Close", "SPY"].tolist()])
+
+
+def test_a_workbook_reads_as_its_table(tmp_path):
+    frame, path = pd.read_csv(io.StringIO(CLEAN), parse_dates=["day"]), tmp_path / "t.xlsx"
+    with pd.ExcelWriter(path) as book:
+        frame.to_excel(book, sheet_name="events", index=False, startrow=2, startcol=2)
+        frame.assign(value=[1, "#DIV/0!", 3, 4]).to_excel(book, sheet_name="broken", startrow=2)
+    settings = {"columns": ["value", "event"], "group": "user id", "order_by": "day"}
+    for decimal in (None, ","):
+        assert_sequences(hf.read_table(path, sheet="events", decimal=decimal, **settings), EXPECTED)
+    with pytest.raises(ValueError, match="row 5, column 'value': '#DIV/0!'"):
+        hf.read_table(path, sheet="broken", **settings)
+    with pytest.raises(ValueError, match="several sheets: pass --sheet 'events' or --sheet 'broken'"):
+        hf.read_table(path, **settings)
+
+
+def test_json_lines_read_as_a_table(named):
+    text = pd.read_csv(io.StringIO(CLEAN)).to_json(orient="records", lines=True)
+    assert_sequences(named("t.jsonl", text, ["value", "event"], group="user id", order_by="day"), EXPECTED)
+    nested = '{"a": {"b": 1}}\n\n{"c": 0}\n{"a": {"b": 1.234}}'
+    assert_sequences(named("t.ndjson", nested, "a.b", decimal=",", missing="?"), [[1, np.nan, 1.234]])
+    with pytest.raises(ValueError, match="not JSON Lines"):
+        named("t.jsonl", '{"a": 1}\n{"a": "x"}')
+
+
+def test_several_tables_give_their_own_sequences(tmp_path):
+    paths = [tmp_path / name for name in ("a.csv", "b.jsonl", "c.csv")]
+    paths[0].write_text("id,x,tag\nu,1,up\nv,2,down\n")
+    paths[1].write_text('{"Tag": "flat", "X": 3, "id": "u"}')
+    paths[2].write_text("id,x,tag\nw,4,\n")
+    data = hf.read_table(paths, group="id", all_columns=True)
+    assert_sequences(data, [[[1, "up"]], [[2, "down"]], [[3, "flat"]], [[4, None]]])
+    assert (data.names[2], data.place(2)) == (f"{paths[1]}:u", f"{paths[1]}, row 1")
+    written = writers.as_lists(results.by_step(data, {}))
+    assert (written["x"], written["file"][2]) == (["1", "2", "3", "4"], str(paths[1]))
+    paths[2].write_text("id,x,tag\nw,4,5\n")
+    with pytest.raises(ValueError, match=r"'tag' holds numbers in .*c\.csv, but labels in"):
+        hf.read_table(paths, group="id", all_columns=True)
+    with pytest.raises(ValueError, match="named more than once"):
+        hf.read_table([paths[0], paths[0]], "x")
+
+
+@pytest.mark.parametrize("ending", ["csv", "tsv"])
+def test_a_table_that_we_write_reads_back(tmp_path, ending):
+    labels = ["+ve", "=1+1", "'=1+1", "''@x", "'tis", "-", "'-5", '"', "a,b", "a\tb", "a\nb"]
+    writers.write_table(tmp_path / f"t.{ending}", [{"n": range(len(labels)), "+x": labels}])
+    assert_sequences(hf.read_table(tmp_path / f"t.{ending}", "+x"), [labels])
+
+
+@pytest.mark.parametrize(
+    "settings", [{"columns": [1]}, {"columns": 1}, {"group": 1}, {"missing": [-9]}, {"lines": "no"}]
+)
+def test_a_setting_of_the_wrong_type_is_named(tmp_path, settings):
+    model = {"initial": [1], "transition": [[1]], "emission": [[1]], "reading": settings}
+    (tmp_path / "m.json").write_text(json.dumps(model))
+    with pytest.raises(ValueError, match=f"{next(iter(settings))} is .*, but it must be"):
+        hf.load(tmp_path / "m.json")

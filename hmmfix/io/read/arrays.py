@@ -18,11 +18,18 @@ from hmmfix.io.source import Source
 _COMMENT = re.compile(r"(?m)^#(?!N/A|[A-Z/0]+[!?]).*")
 # Marks at the end of a line are a spreadsheet's padding, so a value must follow.
 _EMPTY_ENTRY = re.compile(r"([,;])[ \t]*(?=\1[,; \t]{0,999}[^,;\s])")
+# No one number has a point on both sides of a comma.
+_POINTS_AND_COMMAS = re.compile(r".*\.\d+,[-+]?\d*\.")
 _NEXT_LIST = re.compile(r"\][, \t]*\[")
 
 
 def _column_names(width: int) -> list[str]:
     return ["value"] if width == 1 else [f"column{index + 1}" for index in range(width)]
+
+
+def _or_vectors(reading: Reading) -> str:
+    """A model of one column has no use for this advice."""
+    return ", or --vectors if each line is one observation" * (reading.vectors is not False)
 
 
 def read_list(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
@@ -49,11 +56,12 @@ def read_list(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Datase
         if (is_ragged := counts != width).any():
             line, count = lines[is_ragged][0] + 1, counts[is_ragged][0]
             raise ValueError(f"{source.name}, line {line}: it has {count} numbers, but the first has {width}")
-    elif reading.lines is None and len(counts) > 1 and counts.max() > 1:
-        raise ValueError(
-            f"{source.name} has several lines of several numbers; pass --whole if they are one series, "
-            "--lines if each line is a sequence, or --vectors if each line is one observation"
-        )
+
+    def if_header(misfits: np.ndarray) -> str | None:
+        if len(counts) < 2 or width > 1 or misfits[-1] >= counts[0]:
+            return None
+        as_table = "pass --format table, or " if counts[1:].max() == 1 else ""
+        return f"if its line is a header, {as_table}begin it with #"
 
     def column(index: int, name: str, kind: Kind) -> Column:
         def place(row: int) -> str:
@@ -61,9 +69,17 @@ def read_list(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Datase
 
         found = tokens[index::width]
         doubt = not has_comma and cells.hints_at_thousands(found)
-        return cells.column(name, found, "numbers" if kind == "auto" else kind, reading, place, doubt)
+        return cells.column(
+            name, found, "numbers" if kind == "auto" else kind, reading, place, doubt, if_header
+        )
 
     columns = tuple(map(column, range(width), _column_names(width), for_each_column(kinds, width, source)))
+    # Asked last, since no answer would help if a line of several words is a header.
+    if reading.lines is None and not reading.vectors and len(counts) > 1 and counts.max() > 1:
+        raise ValueError(
+            f"{source.name} has several lines of several numbers; pass --whole if they are one series, "
+            "or --lines if each line is a sequence" + _or_vectors(reading)
+        )
     return Dataset(source.name, columns, lengths, names, replace(reading, format="numbers"))
 
 
@@ -73,14 +89,14 @@ def _separator(source: Source, text: str, reading: Reading) -> str:
     inner = re.search(r"\S*\d,\d\S*", text) if "," in text else None
     if reading.decimal == ",":
         return rf",?{spaces}|,$" if ", " in text else spaces
-    if inner is None or reading.vectors or inner[0].count(",") > 2:
+    if inner is None or reading.vectors or inner[0].count(",") > 2 or _POINTS_AND_COMMAS.match(inner[0]):
         return rf"\s*,\s*|{spaces}"
     if reading.decimal == ".":
         return rf",\s|{spaces}"
     line = text.count("\n", 0, inner.start()) + 1
     raise ValueError(
         f"{source.name}, line {line}: {inner[0][:40]!r} may be one number or several; pass --decimal , for "
-        "decimal commas, --decimal . for commas between thousands, or --vectors for columns"
+        "decimal commas, or --decimal . for commas between thousands" + _or_vectors(reading)
     )
 
 

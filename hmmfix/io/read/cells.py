@@ -1,9 +1,8 @@
 """Turning cells of text into numbers or labels, a whole column at a time."""
 
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +11,10 @@ import pyarrow.compute as pc
 from hmmfix.alphabet import MISSING
 from hmmfix.io.column import Column, Place
 from hmmfix.io.reading import Decimal, Kind, Reading
+from hmmfix.io.safe_text import flag
+
+# Given the rows that hold no number, says what to do about them, if it knows.
+Advice = Callable[[np.ndarray], str | None]
 
 # Among numbers these can only mean a gap. Among labels, NA may be Namibia.
 _GAPS = ("na", "n/a", "#n/a", "nan", "<na>", "null")
@@ -25,7 +28,7 @@ _EITHER_WAY = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 _MEANT_AS_NUMBER = r"^[^\pL]*\pN[^\pL]*([eE][+-]?\d+)?$|^[+-]?\d+([.,]\d+ ?| )\pL+$"
 
 
-def split(text: str, separator: str) -> tuple[Any, np.ndarray]:
+def split(text: str, separator: str) -> tuple[pa.Array, np.ndarray]:
     """Return the pieces between matches of a pattern, and how many each line has.
 
     Arrow never returns from a pattern that can match the empty string.
@@ -37,50 +40,100 @@ def split(text: str, separator: str) -> tuple[Any, np.ndarray]:
     return pieces.flatten().filter(is_filled), np.bincount(line_of_piece, minlength=len(lines))
 
 
-def holds(marks: Any) -> np.ndarray:
+def holds(marks: pa.Array) -> np.ndarray:
     """Return Arrow's booleans as NumPy's, with False for a missing one."""
     return pc.fill_null(marks, False).to_numpy(zero_copy_only=False)
 
 
-def trimmed(cells: Any, gaps: Collection[str] = ()) -> Any:
+def trimmed(cells: pa.Array, gaps: Collection[str] = ()) -> pa.Array:
     """Return cells as text without the spaces round it, and null where empty or one of `gaps`."""
     cells = pc.utf8_trim_whitespace(cells.cast(pa.large_string()))
     return _without(cells, cells, ["", *gaps])
 
 
-def _without(cells: Any, compared: Any, gaps: Collection[str]) -> Any:
+def _without(cells: pa.Array, compared: pa.Array, gaps: Collection[str]) -> pa.Array:
     is_gap = pc.is_in(compared, pa.array(gaps, pa.large_string()))
     return pc.if_else(is_gap, pa.scalar(None, cells.type), cells)
 
 
-def is_number_type(cells: Any) -> bool:
+def is_number_type(cells: pa.Array) -> bool:
     return pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
 
 
-def labels(name: str, cells: Any) -> Column:
+def labels(name: str, cells: pa.Array) -> Column:
     encoded = cells.dictionary_encode()
     found = [unicodedata.normalize("NFC", label) for label in encoded.dictionary.to_pylist()]
     return Column.of_labels(name, pc.fill_null(encoded.indices, MISSING).to_numpy(), found)
 
 
-def column(name: str, cells: Any, kind: Kind, reading: Reading, place: Place, doubt: bool = False) -> Column:
+def groups(cells: pa.Array, place: Place) -> tuple[list[str], np.ndarray]:
+    """Return the names of the groups, in the order in which they first appear, and each row's group."""
+    encoded = trimmed(cells, ["nan"] if is_number_type(cells) else []).dictionary_encode()
+    if encoded.null_count:
+        row = int(holds(encoded.is_null()).argmax())
+        raise ValueError(f"{place(row)}: the cell is empty, so the row belongs to no sequence")
+    indices: dict[str, int] = {}
+    merged = [
+        indices.setdefault(unicodedata.normalize("NFC", name), len(indices))
+        for name in encoded.dictionary.to_pylist()
+    ]
+    return list(indices), np.array(merged, np.int32)[encoded.indices.to_numpy()]
+
+
+def coordinates(cells: pa.Array, decimal: Decimal | None, place: Place) -> np.ndarray:
+    """Return positions on a chromosome."""
+    values = cells.to_numpy(False) if is_number_type(cells) else numbers(trimmed(cells), decimal, place)
+    if not (is_whole := (values >= 0) & (values < 2**53) & (values == np.floor(values))).all():
+        raise ValueError(f"{place(int(is_whole.argmin()))}: a coordinate must be a whole number from 0")
+    return values.astype(np.int64)
+
+
+def column(
+    name: str,
+    cells: pa.Array,
+    kind: Kind,
+    reading: Reading,
+    place: Place,
+    doubt: bool = False,
+    advice: Advice = lambda rows: None,
+) -> Column:
     """Read cells as numbers or labels. With `doubt`, the file may write a thousand as 1.000."""
+    if kind == "verbatim":
+        cells = cells.cast(pa.large_string())
+        return labels(name, _without(cells, cells, ["", *(reading.missing or ())]))
     if is_number_type(cells) and pa.types.is_floating(cells.type):
         cells = pc.if_else(pc.is_nan(cells), pa.scalar(None, cells.type), cells)
     if kind != "labels" and is_number_type(cells) and not reading.missing:
         values = finite(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), place)
         if kind != "symbols" or _are_symbols(values, least=MISSING):
             return Column(name, values)
+    decimal = "." if is_number_type(cells) else reading.decimal
     cells = trimmed(cells, reading.missing or ())
     if kind == "symbols":
         with suppress(ValueError):
-            if _are_symbols(values := numbers(cells, reading.decimal, place)):
+            if _are_symbols(values := numbers(cells, decimal, place)):
                 return Column(name, values)
     elif kind == "numbers" or (kind == "auto" and _are_meant_as_numbers(cells)):
-        return Column(name, numbers(cells, reading.decimal, place, doubt))
+        may_be_labels = kind == "auto" and len(reading.columns or ()) <= 1
+
+        def any_advice(rows: np.ndarray) -> str | None:
+            return advice(rows) or _gaps_or_labels(cells.take(rows), len(cells), may_be_labels)
+
+        return Column(name, numbers(cells, decimal, place, doubt, any_advice))
     if kind != "labels" and reading.missing is None:
         _refuse_doubtful_gaps(cells, place)
     return labels(name, cells)
+
+
+def _gaps_or_labels(misfits: pa.Array, count: int, may_be_labels: bool) -> str:
+    ways = ["mend it"]
+    if len(misfits) < count and len(spellings := misfits.unique()) <= 3:
+        ways.append(f"pass {_as_gaps(spellings.to_pylist())} if it is a gap")
+    return ", or ".join(ways + ["pass --emission categorical to fit labels"] * may_be_labels)
+
+
+def _as_gaps(spellings: list[str]) -> str:
+    return " ".join(flag("--missing", spelling) for spelling in spellings)
 
 
 def _are_symbols(values: np.ndarray, least: int = 0) -> bool:
@@ -93,32 +146,40 @@ def finite(values: np.ndarray, place: Place) -> np.ndarray:
     return values
 
 
-def _are_meant_as_numbers(cells: Any) -> bool:
-    sample = cells[:: max(len(cells) // 4096, 1)] if cells.null_count < len(cells) // 2 else cells
-    sample = _without(sample, pc.ascii_lower(sample), _GAPS).drop_null()
-    return 2 * holds(pc.match_substring_regex(sample, _MEANT_AS_NUMBER)).sum() >= len(sample)
+def _are_meant_as_numbers(cells: pa.Array) -> bool:
+    """Each different cell counts once, so neither the file's length nor a common word for a gap matters."""
+    with suppress(pa.ArrowInvalid):
+        cells.cast(pa.float64())
+        return True
+    different = cells.unique()
+    different = _without(different, pc.ascii_lower(different), _GAPS).drop_null()
+    return 2 * holds(pc.match_substring_regex(different, _MEANT_AS_NUMBER)).sum() >= len(different)
 
 
-def _refuse_doubtful_gaps(cells: Any, place: Place) -> None:
-    if gap := next(
-        (label for label in cells.unique().drop_null().to_pylist() if label.lower() in _GAPS), None
-    ):
+def _refuse_doubtful_gaps(cells: pa.Array, place: Place) -> None:
+    different = cells.unique()
+    if gaps := different.filter(pc.is_in(pc.ascii_lower(different), pa.array(_GAPS))).to_pylist():
         raise ValueError(
-            f"{place(pc.index(cells, gap).as_py())}: {gap!r} may be a label or a gap; "
-            f"pass --missing '{gap}' if it is a gap, or --missing '' if it is a label"
+            f"{place(pc.index(cells, gaps[0]).as_py())}: {gaps[0]!r} may be a label or a gap; "
+            f"pass {_as_gaps(gaps)} if it is a gap, or --missing '' if it is a label"
         )
 
 
-def hints_at_thousands(cells: Any) -> bool:
+def hints_at_thousands(cells: pa.Array) -> bool:
     """Tell whether 1.200 stands beside 14: with decimal points they would be 1.2 and 14, or 14.000."""
-    sample = pc.utf8_trim_whitespace(cells[:4096])
     return all(
-        holds(pc.match_substring_regex(sample, rf"^[+-]?[1-9]\d{{0,2}}{ending}$")).any()
+        pc.any(pc.match_substring_regex(cells, rf"^\s*[+-]?[1-9]\d{{0,2}}{ending}\s*$")).as_py()
         for ending in (r"\.\d\d0", "")
     )
 
 
-def numbers(cells: Any, decimal: Decimal | None, place: Place, doubt: bool = False) -> np.ndarray:
+def numbers(
+    cells: pa.Array,
+    decimal: Decimal | None,
+    place: Place,
+    doubt: bool = False,
+    advice: Advice = lambda rows: None,
+) -> np.ndarray:
     """Return `trimmed` cells as floats, or name the first that is no number or could be two."""
     if decimal == "." or (decimal is None and not doubt):
         with suppress(pa.ArrowInvalid):
@@ -132,10 +193,10 @@ def numbers(cells: Any, decimal: Decimal | None, place: Place, doubt: bool = Fal
     }
     mark = min(misfits, key=lambda mark: misfits[mark].sum())
     if misfits[mark].any():
-        row = int(misfits[mark].argmax())
+        row = int((rows := np.flatnonzero(misfits[mark]))[0])
         raise ValueError(
             f"{place(row)}: {cells[row].as_py()[:40]!r} is not a number like 1234{mark}5; "
-            "mend it, name it with --missing, or pass --emission categorical to fit labels"
+            + (advice(rows) or "mend it")
         )
     if len(misfits) == 2 and not any(found.any() for found in misfits.values()):
         _refuse_ambiguous(plain, place, doubt)
@@ -144,12 +205,12 @@ def numbers(cells: Any, decimal: Decimal | None, place: Place, doubt: bool = Fal
     return finite(plain.cast(pa.float64()).to_numpy(zero_copy_only=False), place)
 
 
-def _refuse_ambiguous(plain: Any, place: Place, doubt: bool) -> None:
+def _refuse_ambiguous(plain: pa.Array, place: Place, doubt: bool) -> None:
     unclear = holds(pc.match_substring_regex(plain, _EITHER_WAY if doubt else _EITHER_WAY.replace(".,", ",")))
     if unclear.any():
         text = plain[row := int(unclear.argmax())].as_py()
         whole = text.replace(",", "").replace(".", "")
         raise ValueError(
             f"{place(row)}: {text!r} may be {text.replace(',', '.')} or {whole}; "
-            "name the decimal mark with --decimal . or --decimal ,"
+            "pass --decimal . if the decimal mark is a point, or --decimal , if it is a comma"
         )

@@ -1,96 +1,94 @@
-"""Finding the separator and the header of a CSV or TSV file, and reading its cells as text."""
+"""Finding the separator of a CSV or TSV file, and reading its cells as text."""
 
 import csv
 import io
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
+from hmmfix.io.column import Place
+from hmmfix.io.formulas import unescaped
+from hmmfix.io.read.header import Header, Row, read_header
+from hmmfix.io.reading import Reading
 from hmmfix.io.source import HEAD_SIZE, Source
 
 _SEPARATORS = "\t;,|"
 _NO_SEPARATOR = "\x1f"
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?|nan?|", re.IGNORECASE)
+# A cell of a TSV file that opens with a quotation mark and does not close with one.
+_BARE_QUOTE = re.compile(r'(?m)(?<![^\t\n])"(?!(?:[^"\t\n]|\\"|"")*" *(?:\t|$))')
 
 
 class Cells(NamedTuple):
-    """A table, the words for where each row stands in its file, and what is known of its layout."""
+    """A table, the words for where each row stands in its file, and for one read from text, its layout."""
 
-    table: Any
-    place: Callable[[int], str]
+    table: pa.Table
+    place: Place
     separator: str = ""
-    has_header: bool = True
+    header: Header | None = None
 
 
-class _Row(NamedTuple):
-    cells: list[str]
-    start: int  # The number of lines before it.
-    stop: int
+class _Dialect(NamedTuple):
+    separator: str
+    is_quoted: bool = True
 
-    @property
-    def is_blank(self) -> bool:
-        return not "".join(self.cells).strip()
-
-
-def folded(name: str) -> str:
-    """Return what is left of a column's name without its case, and what may stand between its words."""
-    return re.sub(r"[\s_,-]+", "", unicodedata.normalize("NFKC", name)).casefold()
-
-
-def _rows(text: str, separator: str) -> Iterator[_Row]:
-    reader, start = csv.reader(io.StringIO(text), delimiter=separator), 0
-    try:
-        for cells in reader:
-            yield _Row(cells, start, reader.line_num)
-            start = reader.line_num
-    except csv.Error:  # An unclosed quote has swallowed the rest.
-        yield _Row(['"'], start, reader.line_num)
+    def rows(self, text: str) -> Iterator[Row]:
+        quoting = csv.QUOTE_MINIMAL if self.is_quoted else csv.QUOTE_NONE
+        reader, start = csv.reader(io.StringIO(text), delimiter=self.separator, quoting=quoting), 0  # type: ignore[arg-type]
+        try:
+            for cells in reader:
+                yield Row([" ".join(cell.split()) for cell in cells], start, reader.line_num)
+                start = reader.line_num
+        except csv.Error:  # An unclosed quote has swallowed the rest.
+            yield Row(['"'], start, reader.line_num)
 
 
-def _find_header(head: str, wanted: Sequence[str]) -> tuple[str, _Row] | None:
-    """Return the separator, and the first row that names the wanted columns or else fills the width."""
-    names, choices = {folded(name) for name in wanted}, []
-    for separator in _SEPARATORS + _NO_SEPARATOR:
-        rows = [row for row in islice(_rows(head, separator), 200) if not row.is_blank]
+def _dialects(text: str, suffix: str) -> list[_Dialect]:
+    is_plain = suffix != ".csv" and _quotes_are_values(text)
+    separators = _SEPARATORS + _NO_SEPARATOR
+    return [_Dialect(each, not (is_plain and each in ("\t", _NO_SEPARATOR))) for each in separators]
+
+
+def _quotes_are_values(text: str) -> bool:
+    """TSV has no quoting, but spreadsheets quote a cell with a tab or line end, which makes lines ragged."""
+    if '"' not in text or not (bare := _BARE_QUOTE.search(text)):
+        return False
+    above = text[: text.rfind("\n", 0, bare.start()) + 1].rstrip()
+    lines = text[above.rfind("\n") + 1 :].split("\n")
+    return len({line.count("\t") for line in lines if line.strip()}) == 1
+
+
+def _find_table(
+    head: str, dialects: list[_Dialect], wanted: Sequence[str]
+) -> tuple[_Dialect, list[Row], Row] | None:
+    """Return the dialect, the first rows, and the first that names the wanted columns or fills the width."""
+    choices = []
+    for dialect in dialects:
+        rows = [row for row in islice(dialect.rows(head), 200) if row.filled]
         rows = [row for row in rows if not row.cells[0].startswith(("# ", "sep="))] or rows
         if not rows:
             return None
         width, count = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0]
-        if width == 1 and separator != _NO_SEPARATOR:
+        if width == 1 and dialect.separator != _NO_SEPARATOR:
             continue
         full = [
             row for row in rows if len(row.cells) in (width, width - 1) and len(row.cells) >= min(width, 2)
         ]
-        named = [row for row in rows if names and names <= set(map(folded, row.cells))]
-        filled = [row for row in full if sum(bool(cell.strip()) for cell in row.cells) >= width - 1]
-        header = next((row for row in named if row in full), None) or (named or filled or full)[0]
+        top = next((row for row in full if len(row.filled) >= width - 1), full[0])
+        named = [row for row in rows if row.names(wanted) and (row is top or not row.has_values)]
+        first = next((row for row in named if row in full), named[0] if named else top)
         # A lone name over rows like 1,5 heads one column with decimal commas.
-        is_split_wrongly = len(header.cells) == 1 or (header != rows[0] and _is_data(header))
-        share = 0.5 if width == 1 else 0 if is_split_wrongly else count / len(rows)
-        choices.append(((bool(named), round(share, 1)), separator, header))
-    return max(choices, key=lambda choice: choice[0])[1:]
-
-
-def _is_data(row: _Row) -> bool:
-    return all(_NUMBER.fullmatch(cell.strip()) for cell in row.cells)
-
-
-def _names(source: Source, header: _Row, wanted: Sequence[str]) -> tuple[list[str], bool]:
-    names = [" ".join(cell.split()) for cell in header.cells]
-    if not _is_data(header) or (wanted and set(wanted) <= set(names)):
-        return [name or f"column{index + 1}" for index, name in enumerate(names)], True
-    if not wanted and [name for name in names if name] == [str(n) for n in range(sum(map(bool, names)))]:
-        raise ValueError(
-            f"{source.name}, line {header.stop}: this may be a header, as pandas writes it, or data; "
-            "pass --column 0 if it is a header, or --column column1 if it is data"
+        is_split_wrongly = len(first.cells) == 1 or (
+            dialect.separator == "," and first != rows[0] and first.is_all_values and len(rows[0].cells) == 1
         )
-    return [f"column{index + 1}" for index in range(len(names))], False
+        share = 0.5 if width == 1 else 0 if is_split_wrongly else count / len(rows)
+        choices.append(((bool(named), round(share, 1)), (dialect, rows, first)))
+    return max(choices, key=lambda choice: choice[0])[1]
 
 
 def _without_padding(body: str, separator: str) -> str:
@@ -100,63 +98,86 @@ def _without_padding(body: str, separator: str) -> str:
     return body if end < 0 else body[:end]
 
 
-def read(source: Source, wanted: Sequence[str]) -> Cells:
-    """Read every cell below the header, as text."""
-    text = source.text().rstrip("\n ")
-    found = _find_header(text[:HEAD_SIZE], wanted)
+def read(source: Source, reading: Reading, sheet: str | None = None) -> Cells:
+    """Read every cell below the header as text: of the file, or of a workbook's `sheet` as CSV."""
+    text = source.text() if sheet is None else sheet
+    dialects = _dialects(text, source.suffix) if sheet is None else [_Dialect(","), _Dialect(_NO_SEPARATOR)]
+    wanted = [name for name in (*(reading.columns or ()), reading.group, reading.order_by) if name]
+    found = _find_table(text[:HEAD_SIZE], dialects, wanted)
     if found is None:
         raise ValueError(f"{source.name} is empty")
-    separator, header = found
-    names, has_header = _names(source, header, wanted)
-    skipped = header.stop if has_header else header.start
-    body = _without_padding("".join(text.split("\n", skipped)[skipped:]), separator)
+    dialect, rows, first = found
+    header = read_header(source.name, rows, first, wanted, reading.header_rows)
+    body = _without_padding("".join(text.split("\n", header.lines)[header.lines :]), dialect.separator)
     if not body:
         raise ValueError(f"{source.name} has no rows below its header")
-    first = next(_rows(body[:HEAD_SIZE], separator))
-    if len(names) == 1 and first.is_blank and not wanted:
-        raise ValueError(f"{source.name}, line {skipped}: this may be a title; name the column with --column")
-    if len(first.cells) == len(names) + 1 and not first.cells[-1].strip():
-        names.append(f"column{len(names) + 1}")
-
-    def data_rows() -> Iterator[_Row]:
-        """Go through the rows again in Python, which only an error message needs."""
-        rows = _rows(body, separator)
-        return (row for row in rows if len(names) == 1 or len(row.cells) == len(names) or not row.is_blank)
-
-    def line(row: _Row) -> str:
-        return f"{source.name}, line {skipped + row.start + 1}"
-
-    try:
-        table = _parse(body, separator, len(names))
-    except pa.ArrowInvalid as error:
-        if ragged := next((row for row in data_rows() if len(row.cells or [""]) != len(names)), None):
-            raise ValueError(
-                f"{line(ragged)}: the row has {len(ragged.cells)} cells, but the header has {len(names)}"
-            ) from error
+    width, top = len(header.names), next(dialect.rows(body[:HEAD_SIZE]))
+    if width == 1 and not top.filled and not wanted and reading.header_rows is None:
         raise ValueError(
-            f"{source.name} cannot be read as a table; is a quote left open? ({error})"
-        ) from error
+            f"{source.name}, line {header.lines}: this may be a title; pass --header-rows {header.rows + 1} "
+            f"if a header follows it, or else --header-rows {header.rows}"
+        )
+    width += len(top.cells) == width + 1 and not top.cells[-1]  # Rows may end in a separator.
+
+    def line(index: int) -> str:
+        return f"{source.name}, {'line' if sheet is None else 'row'} {header.lines + index + 1}"
+
+    def data_rows() -> Iterator[Row]:
+        """Go through the rows again in Python, which only an error message needs."""
+        return (row for row in dialect.rows(body) if width in (1, len(row.cells)) or row.filled)
 
     def place(index: int) -> str:
         # Python's reader gives up at a very long cell, which Arrow's takes.
         row = next(islice(data_rows(), index, None), None)
-        return line(row) if row else f"{source.name}, row {index + 1}"
+        return line(row.start) if row else f"{source.name}, row {index + 1}"
 
-    # Arrow lets an open quote run to the end, where it takes in the line end that `_parse` adds.
-    last = table.columns[-1][-1].as_py() if len(table) else ""
-    if last.endswith("\n") and body.endswith('"' + last[:-1].replace('"', '""')):
-        raise ValueError(f"{place(len(table) - 1)}: a quote is opened and never closed")
-    return Cells(table.rename_columns(names), place, separator, has_header)
+    try:
+        table = _parse(body, dialect, width)
+    except pa.ArrowInvalid as error:
+        _refuse_open_quotes(body, dialect, line)
+        if ragged := next((row for row in data_rows() if len(row.cells or [""]) != width), None):
+            raise ValueError(
+                f"{line(ragged.start)}: the row has {len(ragged.cells)} cells, but the header has {width}"
+            ) from error
+        raise ValueError(f"{source.name} cannot be read as a table ({error})") from error
+    if '"' in body and any(pc.any(pc.match_substring(cells, "\n")).as_py() for cells in table.columns):
+        _refuse_open_quotes(body, dialect, line)
+
+    has_spaced_quotes = dialect.is_quoted and f'{dialect.separator} "' in body
+    given, *columns = (
+        unescaped(_unquoted(cells) if has_spaced_quotes else cells)
+        for cells in (pa.array([*header.names, ""][:width]), *table.columns)
+    )
+    names = [name or f"column{index + 1}" for index, name in enumerate(given.to_pylist())]
+    return Cells(pa.table(columns, names), place, dialect.separator, header)
 
 
-def _parse(body: str, separator: str, width: int) -> Any:
-    names = [str(index) for index in range(width)]
+def _unquoted(cells: pa.Array) -> pa.Array:
+    """Arrow takes a quotation mark for text if a space stands between it and the separator."""
+    return pc.replace_substring_regex(cells, '^ *"([^"]*)" *$', r"\1")
+
+
+def _refuse_open_quotes(body: str, dialect: _Dialect, line: Place) -> None:
+    """Arrow lets a stray quote take in every row up to the next one, or to the end of the file."""
+    if not dialect.is_quoted:
+        return
+    separator = re.escape(dialect.separator)
+    for cell in re.finditer(rf'(?<![^{separator}\n])"(?:[^"]+|"")*+(" *(?![^{separator}\n]))?', body):
+        holds_rows = dialect.separator == "\t" and "\t" in cell[0] and "\n" in cell[0]
+        if holds_rows or (cell[1] is None and ("\n" in cell[0] or cell.end() == len(body))):
+            where = line(body.count("\n", 0, cell.start()))
+            raise ValueError(f"{where}: a quote is opened and not closed in its cell")
+
+
+def _parse(body: str, dialect: _Dialect, width: int) -> pa.Table:
+    names, separator = [str(index) for index in range(width)], dialect.separator
     return pyarrow.csv.read_csv(
         pa.BufferReader(body.encode() + b"\n"),
         # Threads that call back into Python can abort the interpreter as it exits.
         pyarrow.csv.ReadOptions(column_names=names, block_size=1 << 24, use_threads=False),
         pyarrow.csv.ParseOptions(
             delimiter=separator,
+            quote_char='"' if dialect.is_quoted else False,
             newlines_in_values=True,
             # In a table of one column, an empty line is an empty cell.
             ignore_empty_lines=width > 1,

@@ -1,27 +1,46 @@
 """Reading a file as a model needs it."""
 
 import math
+from dataclasses import replace
 
+from hmmfix.alphabet import Alphabet
 from hmmfix.io.dataset import Dataset
 from hmmfix.io.matching import column_families
-from hmmfix.io.read.formats import read_data
-from hmmfix.io.reading import Kind, Reading
-from hmmfix.io.source import Source
+from hmmfix.io.read.formats import Paths, read_data
+from hmmfix.io.reading import RECORDS, Kind, Molecule, Reading
 from hmmfix.model import HMM
-from hmmfix.storage import PathLike
 
 
 def implied_reading(model: HMM) -> Reading:
     """Return the settings that follow from a model alone."""
-    names = model.emission.names
-    words = None if model.alphabet is None else not model.alphabet.is_characters
-    return Reading(words=words, vectors=math.prod(model.emission.event_shape) > 1, columns=names)
+    alphabet = model.alphabet
+    return Reading(
+        words=None if alphabet is None else not alphabet.is_characters,
+        vectors=math.prod(model.emission.event_shape) > 1,
+        molecule=None if alphabet is None else _molecule(alphabet),
+        columns=model.emission.names,
+    )
 
 
-def read_for(model: HMM, path: PathLike | Source, reading: Reading, remembered: Reading) -> Dataset:
+def _molecule(alphabet: Alphabet) -> Molecule | None:
+    """A short peptide may be spelled in the codes of bases, but the model knows what it takes."""
+    if set(alphabet.labels) <= set("ACGTUN"):
+        return "nucleotide"
+    return "protein" if alphabet.is_characters and set(alphabet.labels) >= set("EFILPQ") else None
+
+
+def _kind(alphabet: Alphabet | None) -> Kind:
+    if not alphabet:
+        return "numbers"
+    return "verbatim" if any(map(str.isspace, alphabet.labels)) else "labels"
+
+
+def read_for(model: HMM, path: Paths, reading: Reading, remembered: Reading) -> Dataset:
     """Read a file with labels in the columns where the model has an alphabet, and numbers in the others."""
-    kinds: list[Kind] = [
-        "labels" if getattr(family, "alphabet", None) else "numbers"
-        for family in column_families(model.emission)
-    ]
-    return read_data(path, reading, remembered=remembered.over(implied_reading(model)), kinds=kinds)
+    kinds = [_kind(getattr(family, "alphabet", None)) for family in column_families(model.emission)]
+    data = read_data(path, reading, remembered=remembered.over(implied_reading(model)), kinds=kinds)
+    if data.reading.format in RECORDS and data.reading.molecule == "nucleotide" and model.alphabet:
+        # T and U are one base, so the file takes the model's spelling of it.
+        bases = Alphabet("ACGU" if "U" in model.alphabet and "T" not in model.alphabet else "ACGT")
+        return replace(data, columns=(data.columns[0]._replace(alphabet=bases),))
+    return data

@@ -3,12 +3,12 @@
 import re
 from contextlib import suppress
 from itertools import product
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hmmfix.io.column import Place
 from hmmfix.io.read import cells as parse
 from hmmfix.io.reading import Reading
 
@@ -24,7 +24,7 @@ _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _LIKE_A_DATE = re.compile(r"\s*(\d+([-/.])\w+\2\d|\d{4}-\d\d\s*$|(\d+ )?[A-Za-z]{3,} \d)")
 
 
-def order(cells: Any, groups: np.ndarray, reading: Reading, place: parse.Place) -> np.ndarray:
+def order(cells: pa.Array, groups: np.ndarray, reading: Reading, place: Place) -> np.ndarray:
     """Return the rows by group and then by these cells. Ties keep the file's order."""
     is_typed = parse.is_number_type(cells) or pa.types.is_temporal(cells.type)
     cells = cells if is_typed else parse.trimmed(cells)
@@ -45,7 +45,7 @@ def order(cells: Any, groups: np.ndarray, reading: Reading, place: parse.Place) 
     return orders[first].to_numpy().astype(np.intp)
 
 
-def runs_backwards(cells: Any) -> bool:
+def runs_backwards(cells: pa.Array) -> bool:
     """Tell whether these cells are dates with the newest first, however they may be read."""
     if parse.is_number_type(cells) or not (
         pa.types.is_temporal(cells.type) or _LIKE_A_DATE.match(str(cells[0]))
@@ -59,15 +59,16 @@ def runs_backwards(cells: Any) -> bool:
     return bool((np.diff(rows) == 1).all()) and cells[0] != cells[-1]
 
 
-def _require_all(keys: Any, place: parse.Place, problem: str) -> None:
+def _require_all(keys: pa.Array, place: Place, problem: str) -> None:
     if (is_absent := parse.holds(pc.is_null(keys, nan_is_null=True))).any():
         raise ValueError(f"{place(int(is_absent.argmax()))}: {problem}")
 
 
-def _sort_keys(cells: Any, reading: Reading, place: parse.Place) -> dict[str, Any]:
+def _sort_keys(cells: pa.Array, reading: Reading, place: Place) -> dict[str, pa.Array]:
     """Return the values of the cells in each spelling that fits them all."""
     first = cells[0].as_py()
-    if reading.date_format is None:
+    # No date is 0, but the first position of a sample is.
+    if reading.date_format is None or first == "0":
         for exact in (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC"), pa.timestamp("s")):
             with suppress(pa.ArrowInvalid):
                 cells[:1].cast(exact)
@@ -99,11 +100,11 @@ def _sort_keys(cells: Any, reading: Reading, place: parse.Place) -> dict[str, An
     return fitting
 
 
-def _dates(cells: Any, spelling: str) -> Any:
+def _dates(cells: pa.Array, spelling: str) -> pa.Array:
     return pc.strptime(cells, spelling, "s", error_is_null=True)
 
 
-def _with_other_times(cells: Any, spelling: str, found: Any) -> Any:
+def _with_other_times(cells: pa.Array, spelling: str, found: pa.Array) -> pa.Array:
     """Spreadsheets leave out a time of midnight, and seconds of zero."""
     day = re.sub(" ?%[HI].*", "", spelling)
     for time in _TIMES:

@@ -1,48 +1,53 @@
 """Tables: some columns as observations, one that groups rows into sequences, and one that orders them."""
 
-import functools
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial, reduce
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hmmfix.io.column import Place
 from hmmfix.io.dataset import Dataset, FileRows
+from hmmfix.io.read import arrow_tables, delimited, ordering
 from hmmfix.io.read import cells as parse
-from hmmfix.io.read import delimited, ordering
-from hmmfix.io.read.delimited import Cells, folded
+from hmmfix.io.read.delimited import Cells
+from hmmfix.io.read.header import find_column, is_value, listing
 from hmmfix.io.reading import Kind, Reading
-from hmmfix.io.source import Source
+from hmmfix.io.safe_text import flag
+from hmmfix.io.source import JSON_LINES, WORKBOOKS, Source
 
 _TOTALS = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 _SAMPLED_ROWS = 200
+_MOST_HEADER_ROWS = 4
+# The names that `sample` and `decode` give to the columns of data that came with none.
+_OUR_KEYS_AND_RESULTS = re.compile(r"sequence|position|state|probability_\d+|log_likelihood")
+_OUR_OBSERVATIONS = re.compile(r"value|symbol|character|word|base|residue|column\d+")
 
 
 def read(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
-    wanted = [name for name in (*(reading.columns or ()), reading.group, reading.order_by) if name]
-    cells = _parquet(source) if source.signature == b"PAR1" else delimited.read(source, wanted)
+    cells = _cells(source, reading)
     reading = _with_columns_found(source, cells, reading)
     observed = reading.columns or ()
     if not cells.separator:
-        _require_utf8(source, cells.table, (*observed, reading.group, reading.order_by))
+        arrow_tables.require_utf8(source, cells.table, (*observed, reading.group, reading.order_by))
     cells = _without_blank_rows(cells, observed)
     if not len(cells.table):
         raise ValueError(f"{source.name} has no rows below its header")
     _refuse_totals_and_headers(cells, observed)
 
-    def cells_of(name: str) -> tuple[Any, parse.Place]:
+    def cells_of(name: str) -> tuple[pa.Array, Place]:
         found = cells.table[name].combine_chunks()
         if pa.types.is_nested(found.type):
             raise ValueError(f"{source.name}: the column {name!r} holds {found.type}, not one value a row")
         return found, lambda row: f"{cells.place(row)}, column {name!r}"
 
     names, groups = [source.stem], np.zeros(len(cells.table), np.int32)
-    if reading.group:
-        names, groups = _groups(*cells_of(reading.group))
+    if group := reading.group or (reading.group is None and _our_group(cells.table)):
+        names, groups = parse.groups(*cells_of(group))
     if reading.order_by:
         keys, place = cells_of(reading.order_by)
         rows = ordering.order(keys, groups, reading, place)
@@ -56,17 +61,56 @@ def read(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
         doubt = cells.separator == ";" or (
             cells.separator not in ("", ",") and parse.hints_at_thousands(found)
         )
-        column = parse.column(name, found, kind, reading, place, doubt)
+        column = parse.column(
+            name, found, kind, reading, place, doubt, partial(_advice, cells, reading, name)
+        )
         columns.append(column._replace(values=column.values[rows]))
     notes = [_near_twins(column.name, column.alphabet.labels) for column in columns if column.alphabet]
     notes.append(_near_twins(reading.group or "", names))
     if cells.separator and cells.table.num_columns == 1 and columns[0].missing().any():
         notes.append("in a table of one column, a blank line is an empty cell, so it is a missing step")
-    file_rows = FileRows(cells.table, rows, cells.place)
-    lengths = np.bincount(groups)
     return Dataset(
-        source.name, tuple(columns), lengths, names, reading, file_rows, tuple(filter(None, notes))
+        source.name,
+        tuple(columns),
+        np.bincount(groups),
+        names,
+        replace(reading, format="table"),
+        FileRows(cells.table, rows),
+        tuple(filter(None, notes)),
+        locate=lambda step: cells.place(int(rows[step])),
     )
+
+
+def _cells(source: Source, reading: Reading) -> Cells:
+    if source.signature == b"PAR1":
+        return arrow_tables.read_parquet(source)
+    if reading.format == "jsonl" or source.suffix in JSON_LINES:
+        return arrow_tables.read_json_lines(source)
+    if source.suffix in WORKBOOKS:
+        from hmmfix.io.read.workbook import sheet_as_csv
+
+        return delimited.read(source, reading, sheet_as_csv(source, reading))
+    return delimited.read(source, reading)
+
+
+def _our_group(table: pa.Table) -> str | None:
+    """A table of ours with several sequences begins with these two columns, and counts from 0."""
+    is_ours = table.column_names[:2] == ["sequence", "position"] and str(table[1][0]) == "0"
+    return "sequence" if is_ours else None
+
+
+def _advice(cells: Cells, reading: Reading, name: str, misfits: np.ndarray) -> str | None:
+    """Say what to do where a column's cells that are no numbers are more of the header, or are all of it."""
+    count = int(misfits[-1]) + 1
+    if (reading.all_columns or reading.exclude) and 2 * len(misfits) > len(cells.table):
+        return f"pass {flag('--exclude', name)} to leave the column out"
+    if cells.header is None or count >= min(_MOST_HEADER_ROWS, len(cells.table)):
+        return None
+    top = [cell.strip() for column in cells.table.columns for cell in column[:count].to_pylist()]
+    if any(map(is_value, top)):
+        return None
+    advice = f"if it is part of the header, pass --header-rows {cells.header.rows + count}"
+    return advice + f"; if it is a gap, {flag('--missing', top[0])}" * (len(top) == 1)
 
 
 def for_each_column(kinds: Sequence[Kind], count: int, source: Source) -> Sequence[Kind]:
@@ -75,70 +119,62 @@ def for_each_column(kinds: Sequence[Kind], count: int, source: Source) -> Sequen
     return list(kinds) * (count // len(kinds))
 
 
-def _parquet(source: Source) -> Cells:
-    import pyarrow.parquet
-
-    with source.binary() as file:
-        try:
-            table = pyarrow.parquet.ParquetFile(pa.BufferReader(file.read())).read()
-        except (pa.ArrowException, OSError) as error:
-            raise ValueError(f"{source.name} is damaged or is not Parquet ({error})") from error
-    for index, field in enumerate(table.schema):
-        if pa.types.is_string_view(field.type):  # Arrow cannot pick rows from one.
-            table = table.set_column(index, field.name, table[index].cast(pa.large_string()))
-    return Cells(table, lambda row: f"{source.name}, row {row + 1}")
-
-
-def _require_utf8(source: Source, table: Any, used: Sequence[str | None]) -> None:
-    """Parquet's reader does not check its strings. Bytes need be text only in a column that is used."""
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        is_read_as_text = name in used and "binary" in str(column.type)
-        try:
-            (column.cast(pa.large_string()) if is_read_as_text else column).validate(full=True)
-        except pa.ArrowInvalid as error:
-            raise ValueError(f"{source.name}: the column {name!r} is not UTF-8 text ({error})") from error
-
-
-def _is_empty(cells: Any) -> np.ndarray:
+def _is_empty(cells: pa.Array) -> np.ndarray:
     return parse.holds(pc.equal(pc.utf8_trim_whitespace(cells), ""))
 
 
 def _with_columns_found(source: Source, cells: Cells, reading: Reading) -> Reading:
     """Return the settings with each column named as the file names it."""
-    names = cells.table.column_names
-    listed = ", ".join(map(repr, names[:20])) + ", ..." * (len(names) > 20)
-
-    def find(name: str) -> str:
-        matches = [n for n in names if n == name] or [n for n in names if folded(n) == folded(name)]
-        if len(matches) != 1:
-            problem = "more than one column" if matches else "no column"
-            raise ValueError(f"{source.name} has {problem} named {name!r}; its columns are {listed}")
-        return matches[0]
-
+    find = partial(find_column, source.name, cells.table.column_names)
     group, order_by = (name and find(name) for name in (reading.group, reading.order_by))
-    columns = reading.columns
-    if columns is None:
-        columns = tuple(name for name in names if name not in (group, order_by))
-        if cells.separator and len(columns) > 1:
-            columns = tuple(name for name in columns if not _is_empty(cells.table[find(name)]).all())
-        if not cells.has_header and len(cells.table) == 1 < len(columns):
-            raise ValueError(f"{source.name} is one row of numbers; to read a series, pass --format numbers")
-        if not cells.has_header and cells.separator == "," and len(columns) == 2 and not reading.vectors:
-            raise ValueError(
-                f"{source.name} has no header, and 1,5 may be one number or two; "
-                "pass --vectors for two columns, or --format numbers --decimal , for one"
-            )
-        if cells.separator and len(names) == 1 and pc.index(cells.table[0], names[0]).as_py() >= 0:
-            raise ValueError(
-                f"{source.name} begins with {names[0]!r}, which is also among its values; "
-                "name it with --column if it is the header, or else add a header"
-            )
-        if not columns or (len(columns) > 1 and cells.has_header):
-            raise ValueError(f"say which of the columns of {source.name} to model, with --column: {listed}")
-    columns = tuple(map(find, columns))
+    left_out = [group, order_by, *map(find, () if reading.columns else reading.exclude or ())]
+    columns = tuple(map(find, reading.columns or _other_columns(source, cells, reading, left_out)))
     if twice := next((name for name in columns if columns.count(name) > 1), None):
         raise ValueError(f"the column {twice!r} is named twice")
     return replace(reading, columns=columns, group=group, order_by=order_by)
+
+
+def _other_columns(
+    source: Source, cells: Cells, reading: Reading, left_out: Sequence[str | None]
+) -> list[str]:
+    """Return the columns to model when none is named, if all are asked for or there is no choice."""
+    names, header = cells.table.column_names, cells.header
+    columns = [name for name in names if name not in left_out]
+    ours = [name for name in columns if not _OUR_KEYS_AND_RESULTS.fullmatch(name)]
+    if "position" in names[:2] and ours and all(map(_OUR_OBSERVATIONS.fullmatch, ours)):
+        return ours
+    if header and len(columns) > 1:
+        columns = [name for name in columns if not _is_empty(cells.table.column(names.index(name))).all()]
+    has_header, wants_all = header is None or header.rows > 0, reading.all_columns or reading.exclude
+    if wants_all:
+        # R and pandas write the rows' numbers first, under no name.
+        index = "column1" if header and has_header and not header.names[0] else "__index_level_0__"
+        columns = [name for name in columns if name != index]
+    elif not has_header and len(cells.table) == 1 < len(columns):
+        raise ValueError(f"{source.name} is one row of numbers; to read a series, pass --format numbers")
+    elif not has_header and cells.separator == "," and len(columns) == 2 and not reading.vectors:
+        raise ValueError(
+            f"{source.name} has no header, and 1,5 may be one number or two; "
+            "pass --vectors for two columns, or --format numbers --decimal , for one"
+        )
+    is_lone_and_guessed = header and len(names) == 1 and reading.header_rows is None
+    if is_lone_and_guessed and pc.index(cells.table[0], names[0]).as_py() >= 0:
+        raise ValueError(
+            f"{source.name} begins with {names[0]!r}, which is also among its values; "
+            "pass --header-rows 0 if it is data, or --header-rows 1 if it is the header"
+        )
+    if not columns:
+        raise ValueError(f"{source.name} has no column left to model; its columns are {listing(names)}")
+    # Rows of bare numbers are vectors. Among other columns, some are likely to be keys.
+    is_numbers = not has_header and all(
+        is_value(str(cells.table[name][0]).strip() or "0") for name in columns
+    )
+    if len(columns) > 1 and not (wants_all or is_numbers):
+        raise ValueError(
+            f"pass --all-columns, or say which of the columns of {source.name} to model, "
+            f"with --column: {listing(names)}"
+        )
+    return columns
 
 
 def _without_blank_rows(cells: Cells, observed: Sequence[str]) -> Cells:
@@ -155,9 +191,7 @@ def _without_blank_rows(cells: Cells, observed: Sequence[str]) -> Cells:
     ]
     if all(empty.all() for empty in others):
         return cells
-    is_blank = functools.reduce(
-        np.logical_and, [*others, *(_is_empty(cells.table[name]) for name in observed)]
-    )
+    is_blank = reduce(np.logical_and, [*others, *(_is_empty(cells.table[name]) for name in observed)])
     kept = np.flatnonzero(~is_blank)
     return cells._replace(table=cells.table.take(kept), place=lambda row: cells.place(int(kept[row])))
 
@@ -194,30 +228,16 @@ def _refuse_newest_first(source: Source, cells: Cells, rows: np.ndarray) -> None
             and ordering.runs_backwards(column.combine_chunks())
         ):
             raise ValueError(
-                f"the dates in {source.name} run backwards: pass --order-by '{name}' to go forward in time, "
-                "or --order-by '' to keep the file's order"
+                f"the dates in {source.name} run backwards: pass {flag('--order-by', name)} "
+                "to go forward in time, or --order-by '' to keep the file's order"
             )
-
-
-def _groups(cells: Any, place: parse.Place) -> tuple[list[str], np.ndarray]:
-    """Return the names of the groups, in the order in which they first appear, and each row's group."""
-    encoded = parse.trimmed(cells, ["nan"] if parse.is_number_type(cells) else []).dictionary_encode()
-    if encoded.null_count:
-        row = int(parse.holds(encoded.is_null()).argmax())
-        raise ValueError(f"{place(row)}: the cell is empty, so the row belongs to no sequence")
-    numbers: dict[str, int] = {}
-    merged = [
-        numbers.setdefault(unicodedata.normalize("NFC", name), len(numbers))
-        for name in encoded.dictionary.to_pylist()
-    ]
-    return list(numbers), np.array(merged, np.int32)[encoded.indices.to_numpy()]
 
 
 def _near_twins(column: str, labels: Sequence[str]) -> str | None:
     """Point out two labels that may be one, typed in two ways."""
     seen: dict[str, str] = {}
     for label in labels:
-        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0").strip('"') or label
+        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0") or label
         if (twin := seen.setdefault(key, label)) != label:
             return f"the column {column!r} has both {twin!r} and {label!r}, which count as different"
     return None

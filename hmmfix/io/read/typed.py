@@ -7,7 +7,7 @@ import numpy as np
 from hmmfix.io.column import Column
 from hmmfix.io.dataset import Dataset
 from hmmfix.io.read.for_model import read_for
-from hmmfix.io.reading import Reading
+from hmmfix.io.reading import RECORDS, Reading
 from hmmfix.io.source import Source
 from hmmfix.model import HMM
 
@@ -19,14 +19,18 @@ def read_typed(model: HMM, remembered: Reading, text: str, unknown_as_missing: b
     alphabet = model.alphabet
     if not text:
         return np.empty((0, *model.emission.event_shape), np.int32)
-    if remembered.format == "fasta":
+    if remembered.format in RECORDS:
         source = Source(_NAME, content=f">1\n{text}".encode())
         data = read_for(model, source, Reading("fasta", molecule=remembered.molecule), Reading())
     elif alphabet is None:
         # Semicolons part the steps of a model of several columns.
         source = Source(_NAME, content=text.replace(";", "\n").encode())
         lines = None if model.emission.event_shape else False
-        data = read_for(model, source, Reading("numbers", lines=lines), Reading())
+        try:
+            data = read_for(model, source, Reading("numbers", lines=lines), Reading())
+        except ValueError as error:  # The advice for a file is of flags that a typed text does not have.
+            cause = str(error).partition("; ")[0]
+            raise ValueError(f"{cause}; write numbers like 1234.5, with spaces between") from error
     else:
         labels = _labels(unicodedata.normalize("NFC", text), model, remembered)
         column = Column.of_labels("symbol", np.arange(len(labels)), labels)

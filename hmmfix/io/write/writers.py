@@ -1,5 +1,6 @@
 """Writing results whole or not at all, with users' text kept as text. No path means standard output."""
 
+import codecs
 import csv
 import gzip
 import io
@@ -15,14 +16,11 @@ from hmmfix.io.source import suffix_of
 from hmmfix.storage import atomic
 
 TABLES = (".csv", ".tsv", ".parquet")
-# A spreadsheet runs a cell that starts like this, unless it is a signed number or that one character.
-_FORMULA = r"(?s)^(\s*[-+=@]|[\t\r]).+"
-_SIGNED_NUMBER = r"^\s*[-+][\d.,]+([eE][-+]?\d+)?\s*$"
 
 
 @contextmanager
-def sink(path: Path | None) -> Iterator[Callable[[bytes], Any]]:
-    """Yield a function that writes UTF-8, gzipped if the name ends in .gz."""
+def sink(path: Path | None, encoding: str | None = None) -> Iterator[Callable[[bytes], object]]:
+    """Yield a function that takes UTF-8 and writes it in `encoding`, gzipped if the name ends in .gz."""
     if path is None:
         yield lambda content: sys.stdout.write(printable(content.decode()))
         return
@@ -32,11 +30,11 @@ def sink(path: Path | None) -> Iterator[Callable[[bytes], Any]]:
         scratch.open("wb") as file,
         gzip.GzipFile("", "wb", 4, file, mtime=0) if is_gzip else nullcontext(file) as stream,
     ):
-        yield stream.write
+        yield codecs.EncodedFile(stream, "utf-8", encoding).write if encoding else stream.write  # type: ignore[arg-type]
 
 
-def write_text(path: Path | None, pieces: Iterable[str]) -> None:
-    with sink(path) as write:
+def write_text(path: Path | None, pieces: Iterable[str], encoding: str | None = None) -> None:
+    with sink(path, encoding) as write:
         for piece in pieces:
             write(piece.encode())
 
@@ -60,7 +58,7 @@ def as_lists(parts: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
     }
 
 
-def write_table(path: Path | None, parts: Iterable[Mapping[str, Any]]) -> None:
+def write_table(path: Path | None, parts: Iterable[Mapping[str, Any]], encoding: str | None = None) -> None:
     """Write consecutive parts of a table as CSV, or as the name's ending asks: .tsv, .bed or .parquet."""
     import pyarrow as pa
 
@@ -74,7 +72,7 @@ def write_table(path: Path | None, parts: Iterable[Mapping[str, Any]]) -> None:
                 writer.write_table(table)
         return
     separator = "\t" if suffix in (".tsv", ".bed") else ","
-    with sink(path) as write:
+    with sink(path, encoding) as write:
         if suffix != ".bed":
             header, names = io.StringIO(), _inert(pa.array(first.column_names)).to_pylist()
             csv.writer(header, delimiter=separator, lineterminator="\n").writerow(names)
@@ -86,7 +84,8 @@ def write_table(path: Path | None, parts: Iterable[Mapping[str, Any]]) -> None:
 def _inert(cells: Any) -> Any:
     """Put an apostrophe before each cell that a spreadsheet would run."""
     import pyarrow as pa
-    import pyarrow.compute as pc
+
+    from hmmfix.io.formulas import escaped
 
     cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
     if pa.types.is_dictionary(cells.type):
@@ -95,13 +94,7 @@ def _inert(cells: Any) -> Any:
         cells = pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()], pa.string())
     if pa.types.is_primitive(cells.type) or pa.types.is_decimal(cells.type):
         return cells
-    cells = cells.cast(pa.large_string())
-    is_formula = pc.match_substring_regex(cells, _FORMULA)
-    if pc.any(is_formula).as_py():
-        is_formula = pc.and_not(is_formula, pc.match_substring_regex(cells, _SIGNED_NUMBER))
-    if not pc.any(is_formula).as_py():
-        return cells
-    return pc.if_else(is_formula, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
+    return escaped(cells.cast(pa.large_string()))
 
 
 def _delimited(table: Any, separator: str) -> bytes:
