@@ -1,9 +1,24 @@
 """Where JAX computes, and computing there at once."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import jax
+
+_owner: int | None = None
+
+
+def claim() -> None:
+    """Refuse to compute in a forked copy of a process that has used JAX: its threads are gone, so it hangs."""
+    global _owner
+    if _owner is None:
+        _owner = os.getpid()
+    elif _owner != os.getpid():
+        raise RuntimeError(
+            "hmmfix cannot run in a process that was forked after using it, because JAX's threads are not "
+            'copied: use multiprocessing.get_context("spawn"), or pass all the sequences in one call'
+        )
 
 
 def platform() -> str:
@@ -26,6 +41,7 @@ def eagerly() -> Iterator[None]:
 
     The caller's debugging aids stay outside: here a NaN only asks for a safer strategy.
     """
+    claim()
     with jax.core.eval_context(), jax.enable_x64(True):
         if _is_debugging():  # A tiny call would feel two more scopes.
             with jax.disable_jit(False), jax.debug_nans(False):

@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hmmfix.emissions import Categorical, Emission, Gaussian, GaussianMixture, Poisson
+from hmmfix.emissions import Categorical, Emission
+from hmmfix.emissions.gaussian import Gaussian
+from hmmfix.emissions.mixture import GaussianMixture
+from hmmfix.emissions.poisson import Poisson
 from hmmfix.model import HMM
 
 

@@ -10,12 +10,12 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from hmmfix import backend, engine, memory, parameters
-from hmmfix.batch import Batch
-from hmmfix.emissions import Categorical
+from hmmfix.data.batch import Batch
 from hmmfix.engine import verbs
 from hmmfix.kernels.semirings import einsum
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
+from hmmfix.sizes import pad_axes, round_up
 
 
 class Forecast(NamedTuple):
@@ -32,7 +32,11 @@ def next_belief(model: HMM, batch: Batch) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _run_on(belief: Array, transition: Array, steps: int) -> Array:
+def _run_on(belief: Array, model: HMM, steps: int) -> Forecast:
+    transition, symbols = (
+        model.dynamics.matrix().linear().astype(model.dtype),
+        model.emission.as_categorical(),
+    )
     # Summing the flows in and out, with the rounding error carried along, keeps a slow drift from stalling.
     moves = jnp.where(jnp.eye(len(transition), dtype=bool), 0, transition)
     rates = moves - jnp.diag(moves.sum(1))
@@ -43,7 +47,8 @@ def _run_on(belief: Array, transition: Array, steps: int) -> Array:
         moved = belief + change
         return (moved, change - (moved - belief)), jnp.maximum(belief, 0)
 
-    return jnp.moveaxis(lax.scan(advance, (belief, jnp.zeros_like(belief)), length=steps)[1], 0, -2)
+    states = lax.scan(advance, (belief, jnp.zeros_like(belief)), length=steps)[1].swapaxes(0, 1)
+    return Forecast(states, symbols and einsum("...i,iv->...v", states, symbols.table.linear()))
 
 
 def forecast(model: HMM, obs: Any, steps: int, lengths: Any = None) -> Forecast:
@@ -51,14 +56,21 @@ def forecast(model: HMM, obs: Any, steps: int, lengths: Any = None) -> Forecast:
     batch = engine.read(model, obs, lengths)
     model.require_constant_transition("forecast")
     steps = parameters.require_whole("steps", steps, 1)
-    emission = model.emission
-    width = model.num_states + (emission.num_symbols if isinstance(emission, Categorical) else 0)
+    symbols = model.emission.as_categorical()
+    width = model.num_states + (symbols.num_symbols if symbols else 0)
     memory.require(
         2 * batch.size * steps * width * model.dtype.itemsize, "the forecast", "ask for fewer steps"
     )
-    states = _run_on(next_belief(model, batch), model.transition.astype(model.dtype), steps)
-    symbols = einsum("...i,iv->...v", states, emission.probs) if isinstance(emission, Categorical) else None
-    return jax.tree.map(batch.deliver, Forecast(states, symbols))
+    beliefs = next_belief(model, batch._replace(wants_jax=False))
+    # Padded, so that few programs are compiled however many horizons are asked for.
+    rows = pad_axes(beliefs.reshape(batch.size, model.num_states), round_up(batch.size, 4))
+    found = _run_on(rows, model.without_labels(), round_up(steps, 4 if steps > 256 else 1))
+
+    def cut(laws: Any) -> Any:
+        laws = laws if is_traced(laws) else np.asarray(laws)
+        return batch.deliver(laws[: batch.size, :steps].reshape(*beliefs.shape[:-1], steps, -1).copy())
+
+    return jax.tree.map(cut, found)
 
 
 @jax.jit
@@ -85,7 +97,5 @@ def stationary(model: HMM) -> Any:
     if is_traced(model):
         return long_run(model.initial, model.transition)
     with backend.eagerly():
-        shares = long_run(
-            parameters.on_host(*model.stored_initial), parameters.on_host(*model.stored_transition)
-        )
+        shares = long_run(model.initial_law.on_host(), model.dynamics.matrix().on_host())
     return np.asarray(shares).astype(model.dtype)

@@ -7,44 +7,49 @@ import jax.numpy as jnp
 import numpy as np
 
 from hmmfix import engine
-from hmmfix.batch import Batch
+from hmmfix.backend import on_cpu
+from hmmfix.data.batch import Batch
 from hmmfix.engine import verbs
 from hmmfix.kernels.semirings import einsum
 from hmmfix.model import HMM
 from hmmfix.pytree import Frozen, is_traced
+from hmmfix.transitions import Transition
 
 
 class Filtered(Frozen):
     """`filtered[t]` is the law of the state behind `obs[t]` given `obs[:t+1]`."""
 
-    static = ("_is_time_varying",)
     filtered: Any
     log_likelihood: Any
-    _transition: Any
-    _is_time_varying: bool
+    _dynamics: Transition
 
     @property
     def predicted(self) -> Any:
         """The law of the state behind `obs[t+1]` given `obs[:t+1]`, computed when first asked for."""
-        if is_traced(self) or isinstance(self.filtered, jax.Array):
+        if is_traced(self):
             return jax.tree.map(self._advance, self.filtered)
-        return self.memo("predicted", lambda: jax.tree.map(self._advance, self.filtered))
+        with jax.core.eval_context():
+            return self.memo("predicted", lambda: jax.tree.map(self._advance, self.filtered))
 
     def _advance(self, filtered: Any) -> Any:
-        on_host = isinstance(filtered, np.ndarray)
-        transition = np.asarray(self._transition) if on_host else self._transition
+        if isinstance(filtered, jax.Array) and not is_traced(self) and on_cpu():
+            # JAX would compile, and keep, a program for every length.
+            return jax.device_put(self._advance(np.asarray(filtered)))
+        on_host, moves = isinstance(filtered, np.ndarray), self._dynamics.num_moves
+        transition = self._dynamics.matrix().values
+        transition = np.asarray(transition) if on_host else transition
         # The matrices of a vmapped result line up with the leading axes of the beliefs.
-        mapped = transition.ndim - 2 - self._is_time_varying
+        mapped = transition.ndim - 2 - bool(moves)
         shared = filtered.ndim - 2 - mapped
         transition = transition.reshape(transition.shape[:mapped] + (1,) * shared + transition.shape[mapped:])
-        if not self._is_time_varying:
+        if not moves:
             transition = transition.astype(filtered.dtype)
             return filtered @ transition if on_host else einsum("...ti,...ij->...tj", filtered, transition)
         xp, steps = np if on_host else jnp, filtered.shape[-2]
         widths = [(0, 0)] * (transition.ndim - 3) + [(0, 1), (0, 0), (0, 0)]
         transition = xp.pad(transition, widths)[..., :steps, :, :]
         predicted = (np.einsum if on_host else einsum)("...ti,...tij->...tj", filtered, transition)
-        unknown = (np.arange(steps) == self._transition.shape[-3])[:, None] & filtered.any(-1, keepdims=True)
+        unknown = (np.arange(steps) == moves)[:, None] & filtered.any(-1, keepdims=True)
         return xp.where(unknown, np.nan, predicted)
 
 
@@ -71,49 +76,74 @@ class TopSymbols(NamedTuple):
     probabilities: Any
 
 
-def log_likelihood(model: HMM, obs: Any, lengths: Any = None, *, per_step: bool = False) -> Any:
+def log_likelihood(
+    model: HMM,
+    obs: Any,
+    lengths: Any = None,
+    *,
+    per_step: bool = False,
+    covariates: Any = None,
+    transition_covariates: Any = None,
+) -> Any:
     """Return log P(obs) for each sequence; with `per_step`, its terms log P(obs[t] given obs[:t]).
 
     >>> model = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], [[0.8, 0.2], [0.3, 0.7]])
     >>> print(f"{log_likelihood(model, [0, -1, 1]):.4f}")
     -1.6425
     """
-    batch = engine.read(model, obs, lengths)
+    batch = engine.read(model, obs, lengths, covariates, transition_covariates)
     if per_step:
         return engine.run(verbs.ScoreSteps(), model, batch).by_step
     return engine.run(verbs.Score(), model, batch).log_likelihood
 
 
-def filter(model: HMM, obs: Any, lengths: Any = None) -> Filtered:
+def filter(
+    model: HMM, obs: Any, lengths: Any = None, *, covariates: Any = None, transition_covariates: Any = None
+) -> Filtered:
     """Return beliefs given the past: `.filtered`, `.predicted` (N's fixed point) and `.log_likelihood`."""
-    answer = engine.run(verbs.Filter(), model, engine.read(model, obs, lengths))
+    batch = engine.read(model, obs, lengths, covariates, transition_covariates)
+    answer = engine.run(verbs.Filter(), model, batch)
+    filtered = answer.by_step
+    # `predicted` is computed from these later, so editing them would change it.
+    for array in filtered if isinstance(filtered, list) else [filtered]:
+        if isinstance(array, np.ndarray):
+            array.flags.writeable = False
     return Filtered.assemble(
-        filtered=answer.by_step,
-        log_likelihood=answer.log_likelihood,
-        _transition=model.transition,
-        _is_time_varying=model.is_time_varying,
+        filtered=filtered, log_likelihood=answer.log_likelihood, _dynamics=model.dynamics
     )
 
 
-def _read_for_prediction(call: str, model: HMM, obs: Any, lengths: Any) -> Batch:
-    batch = engine.read(model, obs, lengths)
+def _read_for_prediction(call: str, model: HMM, *given: Any) -> Batch:
+    batch = engine.read(model, *given)
     model.require_symbols(call)
-    if model.is_time_varying and len(model.transition) < batch.longest:
+    if model.dynamics.regressors.width:
+        raise ValueError(f"{call} would need the covariates of the move after the last step: use hf.filter")
+    if (moves := model.dynamics.num_moves) and moves < batch.longest:
         raise ValueError(
             f"{call} also needs the transition after the last step: {batch.longest} matrices in all"
         )
     return batch
 
 
-def predict(model: HMM, obs: Any, lengths: Any = None) -> Any:
+def predict(
+    model: HMM, obs: Any, lengths: Any = None, *, covariates: Any = None, transition_covariates: Any = None
+) -> Any:
     """Return `[..., T, V]` probabilities: row t is the law of `obs[t+1]` given `obs[:t+1]`."""
-    batch = _read_for_prediction("predict", model, obs, lengths)
+    batch = _read_for_prediction("predict", model, obs, lengths, covariates, transition_covariates)
     return engine.run(verbs.Predict(), model, batch).by_step
 
 
-def predict_top(model: HMM, obs: Any, k: int, lengths: Any = None) -> TopSymbols:
+def predict_top(
+    model: HMM,
+    obs: Any,
+    k: int,
+    lengths: Any = None,
+    *,
+    covariates: Any = None,
+    transition_covariates: Any = None,
+) -> TopSymbols:
     """Return the `k` largest entries in each row of `predict`, without ever holding its result."""
-    batch = _read_for_prediction("predict_top", model, obs, lengths)
+    batch = _read_for_prediction("predict_top", model, obs, lengths, covariates, transition_covariates)
     num_symbols = model.require_symbols("predict_top").num_symbols
     if not 1 <= k <= num_symbols:
         raise ValueError(f"k is {k}, but it must be from 1 to the number of symbols, {num_symbols}")
@@ -121,19 +151,34 @@ def predict_top(model: HMM, obs: Any, k: int, lengths: Any = None) -> TopSymbols
 
 
 def smooth(
-    model: HMM, obs: Any, lengths: Any = None, *, counts: bool = False, pairs: bool = False
+    model: HMM,
+    obs: Any,
+    lengths: Any = None,
+    *,
+    counts: bool = False,
+    pairs: bool = False,
+    covariates: Any = None,
+    transition_covariates: Any = None,
 ) -> Smoothed:
     """Return the beliefs given the whole sequence: `.smoothed` and `.log_likelihood`.
 
     With `counts`, `.transition_counts[..., i, j]` is each sequence's expected number of moves from i to j.
     With `pairs`, `.pairs[..., t, i, j]` is the probability of that move after step t, and 0 after the last.
     """
-    answer = engine.run(verbs.Smooth(counts, pairs), model, engine.read(model, obs, lengths))
+    answer = engine.run(
+        verbs.Smooth(counts, pairs),
+        model,
+        engine.read(model, obs, lengths, covariates, transition_covariates),
+    )
     smoothed, by_pair = answer.by_step
     return Smoothed(smoothed, answer.log_likelihood, answer.by_row, by_pair)
 
 
-def viterbi(model: HMM, obs: Any, lengths: Any = None) -> BestPath:
+def viterbi(
+    model: HMM, obs: Any, lengths: Any = None, *, covariates: Any = None, transition_covariates: Any = None
+) -> BestPath:
     """Return the likeliest path of states: `.path` and `.log_prob`."""
-    answer = engine.run(verbs.BestPath(), model, engine.read(model, obs, lengths))
+    answer = engine.run(
+        verbs.BestPath(), model, engine.read(model, obs, lengths, covariates, transition_covariates)
+    )
     return BestPath(answer.by_step, answer.log_likelihood)

@@ -1,47 +1,65 @@
 """The hidden Markov model."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from hmmfix import parameters
 from hmmfix.alphabet import Alphabet
-from hmmfix.emissions import Categorical, Emission
+from hmmfix.emissions import Categorical, Emission, as_emission
+from hmmfix.probabilities import ZERO_LOGIT, Probabilities, Role
 from hmmfix.pytree import Frozen, is_traced
+from hmmfix.transitions import Transition, as_transition
 
 
 class HMM(Frozen):
     """An immutable model: the law of the state behind the first observation, transitions, and emissions.
 
     `transition[i, j]` is the probability of moving from i to j. Given as `[steps, d, d]`, matrix t leads
-    from the state behind `obs[t]` to the next. A bare `[d, V]` matrix as `emission` means `Categorical`.
+    from the state behind `obs[t]` to the next. It may also be a `Transition`, which `dynamics` holds in any
+    case. A bare `[d, V]` matrix as `emission` means `Categorical`.
     """
 
-    initial: Float[Array, " d"]
-    transition: Float[Array, "*steps d d"]
+    initial_law: Probabilities
+    dynamics: Transition
     emission: Emission
 
     def __init__(self, initial: Any, transition: Any, emission: Any) -> None:
-        initial, transition = (
-            parameters.as_real("initial", initial),
-            parameters.as_real("transition", transition),
-        )
-        self.emission = emission if isinstance(emission, Emission) else Categorical(emission)
+        initial = parameters.as_real("initial", initial)
         if initial.ndim != 1:
             raise ValueError(f"initial must have shape [states], not {initial.shape}")
         d = len(initial)
-        if transition.ndim > 3 or transition.shape[-2:] != (d, d):
-            raise ValueError(
-                f"initial has {d} states, so transition must have shape ({d}, {d}) or (steps, {d}, {d}), "
-                f"not {transition.shape}"
-            )
-        if self.emission.num_states != d:
-            raise ValueError(f"initial has {d} states, but emission has {self.emission.num_states}")
-        self.initial, self._initial_tail = parameters.store_probabilities("initial", initial)
-        self.transition, self._transition_tail = parameters.store_probabilities("transition", transition)
+        self.dynamics, self.emission = as_transition(transition, d), as_emission(emission)
+        for name, part in (("transition", self.dynamics), ("emission", self.emission)):
+            if part.num_states != d:
+                raise ValueError(f"initial has {d} states, but {name} has {part.num_states}")
+        self.initial_law = Probabilities.of("initial", initial)
+
+    def __repr__(self) -> str:
+        return f"HMM(initial={self.initial!r}, transition={self.dynamics!r}, emission={self.emission!r})"
+
+    @property
+    def initial(self) -> Float[Array, " d"]:
+        return self.initial_law.values
+
+    @property
+    def transition(self) -> Float[Array, "*steps d d"]:
+        """The transitions as an array, whatever their kind."""
+        return self.dynamics.matrix().values
+
+    @property
+    def log_initial(self) -> Float[Array, " d"]:
+        """The logarithm of `initial`, right also for entries too small for float32."""
+        return self.initial_law.logs()
+
+    @property
+    def log_transition(self) -> Float[Array, "*steps d d"]:
+        """The logarithm of `transition`, right also for entries too small for float32."""
+        return self.dynamics.matrix().logs()
 
     @property
     def num_states(self) -> int:
@@ -58,33 +76,30 @@ class HMM(Frozen):
         return self.memo("dtype", widest)
 
     @property
-    def is_time_varying(self) -> bool:
-        return self.transition.ndim > self.initial.ndim + 1
-
-    @property
     def alphabet(self) -> Alphabet | None:
         """The labels of a categorical model's symbols, if it has any."""
-        return self.emission.alphabet if isinstance(self.emission, Categorical) else None
+        return self.emission.alphabet
 
     @property
-    def stored_initial(self) -> tuple[Array, Array]:
-        """The initial law and its tail, as `hmmfix.parameters` takes them."""
-        return self.initial, self._initial_tail
+    def num_columns(self) -> int:
+        """How many numbers a step of data holds, covariates included."""
+        return math.prod(self.emission.step_shape) + 2 * self.dynamics.regressors.width
 
-    @property
-    def stored_transition(self) -> tuple[Array, Array]:
-        """The transitions and their tail, as `hmmfix.parameters` takes them."""
-        return self.transition, self._transition_tail
+    def split(self, values: Any) -> tuple[Any, Any]:
+        """Split steps of data, as `data.covariates` joins them, into the emission's and the transition's."""
+        if not self.dynamics.regressors.width:
+            return values, None
+        shape = self.emission.step_shape
+        stop = math.prod(shape)
+        return values[..., :stop].reshape(values.shape[:-1] + shape), values[..., stop:]
 
-    @property
-    def log_initial(self) -> Float[Array, " d"]:
-        """The logarithm of `initial`, right also for entries too small for float32."""
-        return parameters.log_with_tail(*self.stored_initial)
-
-    @property
-    def log_transition(self) -> Float[Array, "*steps d d"]:
-        """The logarithm of `transition`, right also for entries too small for float32."""
-        return parameters.log_with_tail(*self.stored_transition)
+    def permuted(self, order: np.ndarray) -> "HMM":
+        """Return the model whose state i is state `order[i]` of this one."""
+        return self.evolve(
+            initial_law=self.initial_law.take(order),
+            dynamics=self.dynamics.permuted(order),
+            emission=self.emission.permuted(order),
+        )
 
     def without_labels(self) -> "HMM":
         """Return the model as kernels see it."""
@@ -92,45 +107,51 @@ class HMM(Frozen):
 
     def require_distributions(self) -> None:
         """Refuse a model that an optimiser has moved directly, since that bypasses the constructor."""
-        tables = {"initial": self.initial, "transition": self.transition}
-        if isinstance(self.emission, Categorical):
-            tables["emission"] = self.emission.probs
-        for name, table in tables.items():
-            if not is_traced(table):
-                rows = np.asarray(table)
-                # Loose enough to let finite differences through.
-                if not (rows.min(initial=0) >= 0 and abs(rows.sum(-1) - 1).max(initial=0) < 0.01):
-                    raise ValueError(
-                        f"the model's {name} no longer holds probabilities that sum to 1: "
-                        "optimise hf.to_unconstrained(model), not the model itself"
-                    )
+        parts = {"initial": self.initial_law, "transition": self.dynamics, "emission": self.emission}
+        for name, part in parts.items():
+            for node in jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, Probabilities)):
+                if isinstance(node, Probabilities):
+                    node.require_distributions(name)
 
     def require_symbols(self, call: str) -> Categorical:
         """Return the categorical emission that `call` needs, or say that this model has none."""
-        if not isinstance(self.emission, Categorical):
+        if (symbols := self.emission.as_categorical()) is None:
             family = type(self.emission).__name__
             hint = "; hf.forecast gives the law of the next state" * call.startswith("predict")
             raise ValueError(
                 f"{call} needs probabilities of symbols (Categorical emissions), not {family}{hint}"
             )
-        return self.emission
+        return symbols
 
     def require_constant_transition(self, call: str) -> None:
         """Refuse transitions that vary by step, on behalf of `call`."""
-        if self.is_time_varying:
+        if not self.dynamics.is_constant:
             raise ValueError(f"{call} needs one transition matrix, but this model's vary by step")
 
 
 class Unconstrained(Frozen):
     """A model's parameters as a pytree of real arrays that any optimiser may move."""
 
-    static = ("family", "zeros")
+    static = ("structure", "zeros")
     initial: Array
-    transition: Array
-    emission: Any
-    family: Any
+    transition: PyTree
+    emission: PyTree
+    structure: jax.tree_util.PyTreeDef
     # For each array, which entries stand for probability 0. Being static, no optimiser can touch them.
     zeros: tuple[bytes, ...] | None
+
+    @classmethod
+    def of(cls, model: HMM, initial: PyTree, transition: PyTree, emission: PyTree) -> "Unconstrained":
+        """Gather what each part of `model` gave for its own coordinates."""
+        structure = jax.tree.structure(model)
+        return cls.assemble(
+            initial=initial, transition=transition, emission=emission, structure=structure, zeros=None
+        )
+
+
+def roles(model: HMM) -> Unconstrained:
+    """Return the `Role` of each unconstrained coordinate of a concrete model."""
+    return Unconstrained.of(model, model.initial_law.roles(), model.dynamics.roles(), model.emission.roles())
 
 
 def to_unconstrained(model: HMM) -> Unconstrained:
@@ -138,26 +159,15 @@ def to_unconstrained(model: HMM) -> Unconstrained:
 
     Call it outside `jit`: in a trace the zeros are not known, and stay as logits of -1e9.
     """
-    params = Unconstrained.assemble(
-        initial=parameters.to_logits(*model.stored_initial),
-        transition=parameters.to_logits(*model.stored_transition),
-        emission=model.emission.to_unconstrained(),
-        family=jax.tree.structure(model.emission),
-        zeros=None,
-    )
+    transition, emission = model.dynamics.to_unconstrained(), model.emission.to_unconstrained()
+    params = Unconstrained.of(model, model.initial_law.logits(), transition, emission)
     if is_traced(params):
         return params
-    leaves, structure = jax.tree.flatten_with_path(params)
-    zeros = [
-        (np.asarray(leaf) == parameters.ZERO_LOGIT) & ("mean" not in jax.tree_util.keystr(path))
-        for path, leaf in leaves
-    ]
-    if not any(map(np.any, zeros)):
+    zeros = jax.tree.map(lambda role: role == Role.ZERO, roles(model))
+    if not any(map(np.any, jax.tree.leaves(zeros))):
         return params
-    cleared = jax.tree.unflatten(
-        structure, (jnp.where(zero, 0, leaf) for zero, (_, leaf) in zip(zeros, leaves, strict=True))
-    )
-    return cleared.evolve(zeros=tuple(zero.tobytes() for zero in zeros))
+    cleared = jax.tree.map(lambda zero, leaf: jnp.where(zero, 0, leaf), zeros, params)
+    return cleared.evolve(zeros=tuple(zero.tobytes() for zero in jax.tree.leaves(zeros)))
 
 
 def from_unconstrained(params: Unconstrained) -> HMM:
@@ -165,17 +175,13 @@ def from_unconstrained(params: Unconstrained) -> HMM:
     if params.zeros is not None:
         leaves, structure = jax.tree.flatten(params)
         restored = (
-            jnp.where(np.frombuffer(zero, bool).reshape(leaf.shape), parameters.ZERO_LOGIT, leaf)
+            jnp.where(np.frombuffer(zero, bool).reshape(leaf.shape), ZERO_LOGIT, leaf)
             for zero, leaf in zip(params.zeros, leaves, strict=True)
         )
         params = jax.tree.unflatten(structure, restored)
-    template = jax.tree.unflatten(params.family, [0] * params.family.num_leaves)
-    initial, initial_tail = parameters.from_logits(jnp.asarray(params.initial))
-    transition, transition_tail = parameters.from_logits(jnp.asarray(params.transition))
+    template = jax.tree.unflatten(params.structure, [0] * params.structure.num_leaves)
     return HMM.assemble(
-        initial=initial,
-        _initial_tail=initial_tail,
-        transition=transition,
-        _transition_tail=transition_tail,
-        emission=template.from_unconstrained(params.emission),
+        initial_law=Probabilities.from_logits(jnp.asarray(params.initial)),
+        dynamics=template.dynamics.from_unconstrained(params.transition),
+        emission=template.emission.from_unconstrained(params.emission),
     )

@@ -1,23 +1,19 @@
-"""Checking parameters, and storing probabilities that are too small for float32.
-
-A table of probabilities is kept as two arrays: the probabilities, and a `tail` that holds the logarithm of
-each positive entry under 1e-30 and 0 elsewhere. So 1e-50 stays possible in float32, also inside `jit`.
-"""
+"""Checking parameters, and storing them in float32 without losing the digits that the user gave."""
 
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from hmmfix import backend
 from hmmfix.pytree import is_traced
 
-TAIL_BELOW = 1e-30
-SUM_TOLERANCE = 2e-5
-# A finite logit stands for a structural zero, because -inf turns to NaN in differences and products.
-ZERO_LOGIT = -1e9
+T = TypeVar("T")
 
 
 def as_real(name: str, values: Any) -> Any:
@@ -43,7 +39,7 @@ def reject(name: str, values: Any, wrong: Any, rule: str) -> None:
         raise ValueError(f"{name}{list(index) or ''} is {values[index]:.8g}, but {rule}")
 
 
-def require_whole(name: str, value: Any, least: int = 0) -> int:
+def require_whole(name: str, value: object, least: int = 0) -> int:
     """Return a count of states, steps or the like, which under `jit` must be static."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} is {value!r}, but it must be a whole number of at least {least}")
@@ -52,18 +48,45 @@ def require_whole(name: str, value: Any, least: int = 0) -> int:
 
 def store(values: Any) -> Array:
     """Put an array on the device, as float32 unless it is float64 and x64 is on."""
-    with jax.core.eval_context():
-        return values if is_traced(values) else jax.device_put(np.array(values))
-
-
-def store_probabilities(name: str, values: Any) -> tuple[Array, Array]:
-    """Check that the last axis of `as_real`'s result holds distributions; return them and their tail."""
     if is_traced(values):
-        return values, jnp.zeros_like(values)
-    reject(name, values, values < 0, "probabilities cannot be negative")
-    sums = values.sum(-1, dtype=np.float64)
-    reject(f"the sum of {name}", sums, abs(sums - 1) > SUM_TOLERANCE, "it must be 1")
-    return store(values), store(np.log(np.where((values > 0) & (values < TAIL_BELOW), values, 1)))
+        return values
+    backend.claim()
+    with jax.core.eval_context():
+        return jax.device_put(np.array(values))
+
+
+class Reals(NamedTuple):
+    """Numbers as the sum of two floats, so that 1e9 + 0.5 keeps its 0.5 in float32, also inside `jit`."""
+
+    high: Array
+    low: Array
+
+    @classmethod
+    def of(cls, values: Any) -> "Reals":
+        """Store the result of `as_real`."""
+        if is_traced(values):
+            return cls.plain(values)
+        high = store(values)
+        return cls(high, store(values - np.asarray(high)))
+
+    @classmethod
+    def plain(cls, values: Array) -> "Reals":
+        """Wrap the result of a computation, which has no digits beyond its dtype's."""
+        return cls(values, jnp.zeros_like(values))
+
+    def widened(self) -> Array:
+        """Return the numbers in the widest floats at hand. Derivatives go to `high` alone."""
+        wide = widest_float()
+        return self.high.astype(wide) + lax.stop_gradient(self.low).astype(wide)
+
+    def on_host(self) -> np.ndarray:
+        return np.asarray(self.high, np.float64) + np.asarray(self.low)
+
+    def mapped(self, shift: Any, scale: Any) -> "Reals":
+        """Return `shift + scale * self`, keeping what the addition rounds away."""
+        high, low = self.high * scale, self.low * scale
+        moved = high + shift + low
+        return Reals(moved, high - (moved - shift) + low)
 
 
 def safe_log(values: Array) -> Array:
@@ -72,49 +95,20 @@ def safe_log(values: Array) -> Array:
     return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, values)))
 
 
-def _in_tail(probabilities: Any, tail: Any) -> Any:
-    return (tail < 0) & (probabilities < 2 * TAIL_BELOW)
+def ratio(total: Array, weight: Array, otherwise: Any) -> Array:
+    """Return a weighted mean, or `otherwise` where there is no weight."""
+    return jnp.where(weight > 0, total / jnp.where(weight > 0, weight, 1), otherwise)
 
 
-def log_with_tail(probabilities: Array, tail: Array) -> Array:
-    """Return the logarithms of stored probabilities."""
-    in_tail = _in_tail(probabilities, tail)
-    return jnp.where(in_tail, tail, safe_log(jnp.where(in_tail, 1, probabilities)))
-
-
-def with_tail(probabilities: Array, tail: Array) -> Array:
-    """Return stored probabilities, with the tiny ones restored as far as their dtype reaches."""
-    return jnp.where(_in_tail(probabilities, tail), jnp.exp(tail), probabilities)
-
-
-def on_host(probabilities: Any, tail: Any) -> np.ndarray:
-    """Return stored probabilities as a float64 NumPy array, tiny ones included."""
-    probabilities, tail = np.asarray(probabilities, np.float64), np.asarray(tail, np.float64)
-    return np.where(_in_tail(probabilities, tail), np.exp(tail), probabilities)
-
-
-def to_logits(probabilities: Array, tail: Array) -> Array:
-    """Return finite logits from which `from_logits` recovers the probabilities, zeros included."""
-    return jnp.maximum(log_with_tail(probabilities, tail), ZERO_LOGIT)
-
-
-def from_logits(logits: Array) -> tuple[Array, Array]:
-    """Return the softmax over the last axis, and its tail."""
-    logs = jax.nn.log_softmax(logits)
-    in_tail = (logs < np.log(TAIL_BELOW).item()) & (logs > 1e-4 * ZERO_LOGIT)
-    return jax.nn.softmax(logits), jnp.where(in_tail, logs, 0)
-
-
-def cast(tree: Any, dtype: Any) -> Any:
+def cast(tree: T, dtype: DTypeLike) -> T:
     """Convert each floating-point array of a pytree."""
-    return jax.tree.map(
-        lambda leaf: (
-            jnp.asarray(leaf, dtype) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
-        ),
-        tree,
-    )
+
+    def convert(leaf: Any) -> Any:
+        return jnp.asarray(leaf, dtype) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
+
+    return jax.tree.map(convert, tree)
 
 
-def widest_float() -> Any:
+def widest_float() -> np.dtype:
     """Return float64 where x64 is on, which it always is inside the engine, and float32 elsewhere."""
     return jax.dtypes.canonicalize_dtype(np.float64)

@@ -42,6 +42,8 @@ class Frozen:
 
     def evolve(self, **attributes: Any) -> Self:
         """Return a copy with some attributes replaced, without the constructor's checks."""
+        if derived := [name for name in attributes if isinstance(getattr(type(self), name, None), property)]:
+            raise AttributeError(f"`{derived[0]}` is derived: build a new {type(self).__name__} to change it")
         return self.assemble(**(vars(self) | attributes))
 
     def memo(self, key: Hashable, compute: Callable[[], T]) -> T:

@@ -1,23 +1,30 @@
-"""Drawing sequences from a model, and paths from a posterior."""
+"""Drawing sequences from a model, and paths from a posterior.
+
+Draws are made in float64, since float32 would turn a probability of 1e-8 into 0 or 1e-7. Their shapes are
+padded, so that few programs are compiled however many lengths are asked for.
+"""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Float
 
-from hmmfix import backend, engine, memory
-from hmmfix.emissions import poisson
-from hmmfix.engine import verbs
+from hmmfix import backend, engine, memory, part
+from hmmfix.alphabet import MISSING
+from hmmfix.engine import float64, verbs
 from hmmfix.engine.autodiff import spoil
 from hmmfix.forecasting import next_belief
 from hmmfix.kernels.paths import walk
 from hmmfix.model import HMM
 from hmmfix.parameters import require_whole
 from hmmfix.pytree import is_traced
+from hmmfix.sizes import pad_axes, padded_length, round_up
 
 
 class Sample(NamedTuple):
@@ -36,68 +43,129 @@ def _as_key(key: Any) -> Array:
         return jax.random.key(key)
 
 
-def _require_rates_that_fit(model: HMM) -> None:
-    for part in jax.tree.leaves(model.emission, is_leaf=lambda node: isinstance(node, poisson.Poisson)):
-        is_known = isinstance(part, poisson.Poisson) and not is_traced(part)
-        if is_known and (rate := np.asarray(part.rates).max()) > poisson.largest_rate():
-            raise ValueError(f"counts at a rate of {rate:.3g} overflow JAX's integers (see jax.enable_x64)")
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _sample(key: Array, model: HMM, start: Array, shape: tuple[int, ...]) -> Sample:
-    state_key, emission_key = jax.random.split(key)
-    start = jnp.broadcast_to(start, (*shape[:-1], model.num_states)).reshape(-1, model.num_states)
-    uniform = jax.random.uniform(state_key, (max(shape[-1], 1), len(start)), model.dtype)
-    states = walk(start, model.transition, uniform)[: shape[-1]].T.reshape(shape)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _draw(rows: int, steps: int, key: Array, model: HMM, starts: Float[Array, "n d"] | None) -> Sample:
+    """Draw `[rows, steps]`, row r from `starts[r % n]`."""
+    model, (state_key, emission_key) = part.at_precision(model, jnp.float64), jax.random.split(key)
+    starts = model.initial[None] if starts is None else starts.astype(jnp.float64)
+    uniform = jax.random.uniform(state_key, (steps, rows), jnp.float64)
+    states = walk(jnp.resize(starts, (rows, model.num_states)), model.transition, uniform).T
     return Sample(states, model.emission.sample(emission_key, states))
+
+
+def _in_float64(function: Callable[..., Sample]) -> Callable[..., Sample]:
+    """Let a function use float64 under the caller's `jit` and `vmap`."""
+    wrapped = custom_vmap(lambda *arguments: float64.call(function, *arguments))
+
+    @wrapped.def_vmap
+    def batched(size: int, is_batched: Any, *arguments: Any) -> tuple[Sample, Sample]:
+        axes = tuple(jax.tree.map(lambda has_axis: 0 if has_axis else None, is_batched))
+        return _in_float64(jax.vmap(function, axes))(*arguments), Sample(True, True)
+
+    return wrapped
+
+
+def _narrowed(values: Array, dtype: np.dtype) -> Array:
+    """Convert to a dtype that a trace without x64 can hold. A count that overflows it is missing."""
+    if jnp.issubdtype(values.dtype, jnp.floating):
+        return values.astype(dtype)
+    return jnp.where(values < 2**31, values, MISSING).astype(jnp.int32) if dtype == np.float32 else values
+
+
+def _delivered(values: np.ndarray) -> Any:
+    """Return a JAX array, unless JAX would round the values."""
+    if values.dtype == np.int64 and abs(values).max(initial=0) < 2**31:
+        values = values.astype(np.int32)
+    is_held = jax.dtypes.canonicalize_dtype(values.dtype) == values.dtype
+    return jax.device_put(values) if is_held else values.copy()
 
 
 def sample(key: Any, model: HMM, length: int, batch: int | None = None, *, prompt: Any = None) -> Sample:
     """Draw `length` steps, or `batch` such sequences. `key` is a JAX key or an integer seed.
 
-    With a `prompt`, draw what follows it; several prompts get one continuation each.
+    With a `prompt`, draw what follows it; several prompts get one continuation each. The results are JAX
+    arrays, except that reals are a float64 NumPy array where JAX would round them to float32.
     """
     length = require_whole("length", length)
     batch = None if batch is None else require_whole("batch", batch, 1)
-    if model.is_time_varying and len(model.transition) < length - 1:
-        raise ValueError(f"{length} steps take {length - 1} transition matrices, not {len(model.transition)}")
-    _require_rates_that_fit(model)
-    start = model.initial
-    if prompt is not None:
-        model.require_constant_transition("continuing a prompt")
-        start = next_belief(model, engine.read(model, prompt))
-        if not is_traced(start) and (impossible := np.atleast_1d(np.asarray(start).sum(-1) == 0)).any():
-            raise ValueError(f"prompt {impossible.argmax()} has probability 0 under this model")
-    shape = (*(() if batch is None else (batch,)), *start.shape[:-1], length)
-    size = math.prod(shape) * (3 + 2 * math.prod(model.emission.event_shape)) * model.dtype.itemsize
+    if model.emission.regressors.width or model.dynamics.regressors.width:
+        raise ValueError("a model with covariates or lags cannot be sampled")
+    if (moves := model.dynamics.num_moves) and moves < length - 1:
+        raise ValueError(f"{length} steps take {length - 1} transition matrices, not {moves}")
+    starts = None if prompt is None else _after_prompt(model, prompt)
+    shape = (*(() if batch is None else (batch,)), *(() if starts is None else starts.shape[:-1]), length)
+    size = 8 * math.prod(shape) * (3 + 2 * math.prod(model.emission.event_shape))
     memory.require(size, f"a sample of shape {shape}", "draw it in parts")
-    drawn = _sample(_as_key(key), model.without_labels(), start, shape)
-    if prompt is not None and is_traced(start):
-        # A bad or impossible prompt must not give a plausible sample.
-        return spoil(drawn, jnp.broadcast_to(~(start.sum(-1) > 0), shape[:-1]))
-    return drawn
+
+    rows = math.prod(shape[:-1])
+    padded = round_up(rows, 4), max(length, 1) if moves else padded_length(length, rows, 1)
+    if starts is not None:
+        starts = starts.reshape(-1, model.num_states)
+        starts = pad_axes(starts[np.arange(rows) % len(starts)], padded[0])
+    given = (_as_key(key), model.without_labels(), starts)
+
+    def cut(array: Any) -> Any:
+        return array[:rows, :length].reshape(shape + array.shape[2:])
+
+    if not is_traced(given):
+        with backend.eagerly():
+            drawn = jax.device_get(_draw(*padded, *given))
+        return Sample(*(_delivered(cut(array)) for array in drawn))
+
+    def draw(*given: Any) -> Sample:
+        return Sample(*(_narrowed(array, model.dtype) for array in _draw(*padded, *given)))
+
+    drawn = _in_float64(draw)(*given[:1], *jax.lax.stop_gradient(given[1:]))
+    # A bad or impossible prompt must not give a plausible sample.
+    return Sample(*map(cut, drawn if starts is None else spoil(drawn, ~(starts.sum(-1) > 0))))
 
 
-def sample_paths(key: Any, model: HMM, obs: Any, lengths: Any = None, *, draws: int | None = None) -> Any:
+def _after_prompt(model: HMM, prompt: Any) -> Any:
+    model.require_constant_transition("continuing a prompt")
+    starts = next_belief(model, engine.read(model, prompt)._replace(wants_jax=False))
+    if not is_traced(starts) and (impossible := np.atleast_1d(starts.sum(-1) == 0)).any():
+        raise ValueError(f"prompt {impossible.argmax()} has probability 0 under this model")
+    return starts
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _random_words(key: Array, group: int, count: int) -> Array:
+    return jax.random.bits(jax.random.fold_in(key, group), (count, 2), jnp.uint32)
+
+
+def sample_paths(
+    key: Any,
+    model: HMM,
+    obs: Any,
+    lengths: Any = None,
+    *,
+    draws: int | None = None,
+    covariates: Any = None,
+    transition_covariates: Any = None,
+) -> Any:
     """Draw a path of states from each sequence's posterior, `[..., T]`; or several, `[..., T, draws]`."""
-    batch = engine.read(model, obs, lengths)
+    batch = engine.read(model, obs, lengths, covariates, transition_covariates)
     copies = 1 if draws is None else require_whole("draws", draws, 1)
     size = sum(
-        copies * (group.values.nbytes + 8 * math.prod(group.values.shape[:2])) for group in batch.groups
+        copies * (group.values.nbytes + 12 * math.prod(group.values.shape[:2])) for group in batch.groups
     )
     memory.require(size, "the array of paths", "ask for fewer draws at a time")
 
+    def on_host(array: Any) -> Any:
+        return array if is_traced(array) or not backend.on_cpu() else np.asarray(array)
+
     def repeat(array: Any) -> Any:
-        return (jnp if isinstance(array, jax.Array) else np).repeat(array, copies, 0) if copies > 1 else array
+        return on_host(array).repeat(copies, 0) if copies > 1 else array
+
+    def noise(number: int, shape: tuple[int, ...]) -> Any:
+        words = _random_words(_as_key(key), number, padded_length(math.prod(shape), 1, 1))
+        return on_host(words)[: math.prod(shape)].reshape(*shape, 2)
 
     groups = [
         type(group)(*map(repeat, group._replace(numbers=np.asarray(group.numbers)))) for group in batch.groups
     ]
-    keys = jax.random.split(_as_key(key), len(groups))
-    noise = [
-        jax.random.uniform(k, g.values.shape[:2], model.dtype) for k, g in zip(keys, groups, strict=True)
-    ]
-    results = engine.run(verbs.DrawPath(), model, batch._replace(groups=groups), by_step=noise).results
+    words = [noise(number, group.values.shape[:2]) for number, group in enumerate(groups)]
+    results = engine.run(verbs.DrawPath(), model, batch._replace(groups=groups), by_step=words).results
     paths = [result.by_step for result in results]
     if draws is not None:
         paths = [path.reshape(len(path) // draws, draws, path.shape[1]).swapaxes(1, 2) for path in paths]

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hmmfix import engine, parameters
-from hmmfix.batch import as_chunk
+from hmmfix import engine
+from hmmfix.data.layout import as_chunk
 from hmmfix.engine import verbs
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
@@ -38,13 +38,15 @@ class Stream:
     @property
     def next_symbol(self) -> np.ndarray:
         """The law of the next observation, for a categorical model."""
-        return self.predicted @ np.asarray(self.model.require_symbols("next_symbol").probs)
+        return self.predicted @ self.model.require_symbols("next_symbol").table.on_host()
 
     def update(self, chunk: Any) -> "Stream":
         """Take one observation, or a chunk of them."""
         if is_traced(chunk):
             raise ValueError("a stream runs outside jit, vmap and grad: use hf.filter there")
-        model = self._remaining_model()
+        model, moves = self.model, self.model.dynamics.num_moves
+        if moves:
+            model = model.evolve(dynamics=model.dynamics.remaining(self.num_steps))
         try:
             batch = engine.read(model, as_chunk(chunk, model.emission))
             if batch.size != 1:
@@ -55,9 +57,9 @@ class Stream:
         if batch.longest == 0:
             return self
         num_steps = self.num_steps + batch.longest
-        is_past_last_transition = model.is_time_varying and num_steps > len(self.model.transition)
-        if is_past_last_transition and num_steps > len(self.model.transition) + 1:
-            raise ValueError(f"the model's {len(self.model.transition)} transition matrices are used up")
+        is_past_last_transition = moves is not None and num_steps > moves
+        if moves is not None and num_steps > moves + 1:
+            raise ValueError(f"the model's {moves} transition matrices are used up")
         return replace(
             self,
             log_likelihood=self.log_likelihood + float(result.log_likelihood[0]),
@@ -65,14 +67,6 @@ class Stream:
             log_filtered=result.last[0],
             log_predicted=np.full(model.num_states, np.nan) if is_past_last_transition else result.end[0],
         )
-
-    def _remaining_model(self) -> HMM:
-        if not self.model.is_time_varying:
-            return self.model
-        # The last step needs no matrix, but the sweep must have one.
-        first = min(self.num_steps, len(self.model.transition) - 1)
-        transition, tail = (np.asarray(array)[first:] for array in self.model.stored_transition)
-        return self.model.evolve(transition=transition, _transition_tail=tail)
 
 
 def stream(model: HMM) -> Stream:
@@ -82,5 +76,7 @@ def stream(model: HMM) -> Stream:
     >>> print(f"{stream(model).update([0, -1]).update(1).log_likelihood:.4f}")
     -1.6425
     """
+    if model.emission.regressors.width or model.dynamics.regressors.width:
+        raise ValueError("a stream takes no covariates or lags: use hf.filter")
     with np.errstate(divide="ignore"):
-        return Stream(model, 0.0, 0, None, np.log(parameters.on_host(*model.stored_initial)))
+        return Stream(model, 0.0, 0, None, np.log(model.initial_law.on_host()))

@@ -33,20 +33,10 @@ class Totals(NamedTuple):
     reach: Any
 
 
-def _normalised(model: HMM) -> HMM:
-    """Make rows sum to 1. In a long memory, their rounding would add up to evidence that no symbol gave."""
-    emission = model.require_symbols("explain")
-    initial, transition, probs = (
-        rows / rows.sum(-1, keepdims=True) for rows in (model.initial, model.transition, emission.probs)
-    )
-    return model.evolve(initial=initial, transition=transition, emission=emission.evolve(probs=probs))
-
-
 class _Past:
     """What all explanations of a tile's rows share: pi_0..pi_T and the priors m_0..m_T."""
 
     def __init__(self, tile: Tile, prior: Array | None = None) -> None:
-        tile.model = _normalised(tile.model)
         self.tile, self.tables, semiring = tile, inputs.tables(tile.model), tile.semiring
         self.plain = plain = Scaled(semiring.dtype, semiring.paths_last)
         self.swept = tile.sweep(keep=lambda step: step.predicted)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hmmfix.batch import Batch, Group
+from hmmfix.data.batch import Batch, Group
 from hmmfix.dual import inputs, shortcuts
 from hmmfix.engine.autodiff import spoil
 from hmmfix.engine.tile import Result, Tile, Verb

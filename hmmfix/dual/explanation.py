@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hmmfix import engine, parameters
-from hmmfix.batch import Batch
+from hmmfix.data.batch import Batch
 from hmmfix.dual import attribution, inputs, recent
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced

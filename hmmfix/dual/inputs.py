@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hmmfix import engine, parameters
-from hmmfix.batch import Batch, Group
+from hmmfix.data.batch import Batch, Group
 from hmmfix.engine.tile import Result, Verb
 from hmmfix.kernels.dual import Tables
 from hmmfix.model import HMM
@@ -54,15 +54,15 @@ def run_group(verb: Verb, model: HMM, group: Group, **fields: Any) -> Result:
 def tables(model: HMM) -> Tables:
     """Return the model as the kernels take it, in its own dtype."""
     emission = model.require_symbols("N")
-    probs = parameters.with_tail(*emission.stored)
+    probs = emission.table.linear()
     # Scaling a symbol's column leaves its posterior as it is, so one too rare for the dtype is lifted.
     floor, logs = float(np.finfo(probs.dtype).tiny) ** 0.8, emission.log_probs
     peak = logs.max(0, keepdims=True)
     too_rare = (peak < np.log(floor).item()) & (peak > -jnp.inf)
     lifted = floor * jnp.exp(jnp.where(too_rare, logs - jnp.where(too_rare, peak, 0), 0))
     return Tables.of(
-        parameters.with_tail(*model.stored_initial),
-        parameters.with_tail(*model.stored_transition),
+        model.initial_law.linear(),
+        model.dynamics.matrix().linear(),
         jnp.where(too_rare, lifted, probs),
     )
 
@@ -72,6 +72,8 @@ def on_host(call: str, model: HMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     read_symbols(call, model, np.zeros(0, int), None)
     if is_traced(model):
         raise ValueError(f"{call} runs in NumPy, so it cannot be used under jit, vmap or grad")
-    stored = (model.stored_initial, model.stored_transition, model.require_symbols(call).stored)
-    mu, A, C = (parameters.on_host(*table) for table in stored)
-    return mu / mu.sum(), A / A.sum(1, keepdims=True), C / C.sum(1, keepdims=True)
+    return (
+        model.initial_law.on_host(),
+        model.dynamics.matrix().on_host(),
+        model.require_symbols(call).table.on_host(),
+    )

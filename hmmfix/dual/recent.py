@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hmmfix.alphabet import MISSING
-from hmmfix.batch import Group
+from hmmfix.data.batch import Group
 from hmmfix.dual.attribution import Explanation, Question
 from hmmfix.dual.inputs import last_steps, run_group
 from hmmfix.engine import verbs

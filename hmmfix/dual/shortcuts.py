@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from hmmfix import memory
 from hmmfix.alphabet import MISSING
-from hmmfix.batch import Group
+from hmmfix.data.batch import Group
 from hmmfix.dual.inputs import last_steps
 from hmmfix.engine import plan, strategy
 from hmmfix.engine.tile import Result

@@ -1,45 +1,41 @@
 """The protocol that every emission family follows."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+import math
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from hmmfix import parameters
-from hmmfix.alphabet import MISSING
-from hmmfix.kernels.semirings import outer_sum
-from hmmfix.pytree import Frozen
+from hmmfix import newton
+from hmmfix.alphabet import Alphabet
+from hmmfix.part import Limits, Part
+
+if TYPE_CHECKING:
+    from hmmfix.emissions.categorical import Categorical
 
 Scorer = Callable[[Array], Float[Array, "n d"]]
-_MANY_COLUMNS = 64
+Weights = Float[Array, "n d"]
 
 
-class Limits(NamedTuple):
-    """What keeps an M-step from degenerate answers. The defaults give pure maximum likelihood."""
+class Emission(Part):
+    """A family of emissions. A subclass keeps its parameters as array attributes.
 
-    pseudo_count: Any = 0.0  # Added to the count of each outcome that is not a structural zero,
-    smoothing: Any = 0.0  # as is an equal share of this.
-    variance_floor: Any = 0.0
-    frozen: frozenset[str] = frozenset()
-
-    def pseudo_counts(self, outcomes: int) -> Any:
-        return self.pseudo_count + self.smoothing / outcomes
-
-
-class Emission(Frozen):
-    """A family of emissions. A subclass keeps its parameters as array attributes, and needs only
-    `num_states` and `log_prob` for inference; `event_shape` too if an observation is a vector.
+    Inference needs only `num_states` and `log_prob`, and `event_shape` if an observation is a vector.
+    With `from_weights` too, `fit` needs no start. All else has a default.
     """
 
     static: ClassVar[tuple[str, ...]] = ("names",)
     names: tuple[str, ...] | None = None  # If set, a data frame's columns are picked by these names.
-
-    @property
-    def num_states(self) -> int:
-        raise NotImplementedError
+    alphabet: Alphabet | None = None
+    is_discrete: ClassVar[bool] = False  # Whether observations are whole numbers, with -1 for a gap.
+    takes_covariates: ClassVar[bool] = False
+    takes_pseudo_counts: ClassVar[bool] = False
+    # Whether `maximise` finds the best of the other parameters given those in `limits.frozen`.
+    m_step_can_freeze: ClassVar[bool] = False
 
     @property
     def event_shape(self) -> tuple[int, ...]:
@@ -52,72 +48,53 @@ class Emission(Frozen):
             raise NotImplementedError(f"{type(self).__name__} must define log_prob")
         return self.scorer()(self.blank(jnp.asarray(x), jnp.ones(len(x), bool)))
 
+    @classmethod
+    def from_weights(cls, x: np.ndarray, weights: np.ndarray, **options: Any) -> Self:
+        """Return a rough fit to observations with no gaps, given their `[n, d]` weights in each state."""
+        raise ValueError(f"{cls.__name__} defines no `from_weights`, so fit needs a `start`")
+
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         """Draw an observation for each state."""
         raise ValueError(f"{type(self).__name__} emissions cannot be sampled")
 
-    def to_unconstrained(self) -> Any:
-        """Return a pytree of parameters that an optimiser may move freely."""
-        return jax.tree.leaves(self)
+    def moments(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the mean and variance of each column in each state, `[d, D]`, if they are known."""
+        return None
 
-    def from_unconstrained(self, params: Any) -> Self:
-        """Invert `to_unconstrained`. Only the static attributes of `self` may be read."""
-        return jax.tree.unflatten(jax.tree.structure(self), params)
-
-    # EM needs the next two. A family without them is fitted by gradient.
-
-    def statistics(self, x: Array, weights: Float[Array, "n d"]) -> Any:
-        """Return a pytree of sums over `x`, as `scorer` takes it, each with the states on its first axis."""
-        raise ValueError(f"EM needs {type(self).__name__} to define `statistics` and `maximise`")
-
-    def maximise(self, statistics: Any, limits: Limits) -> Self:
-        """Return the emission that fits the statistics best. A state with no weight stays as it is."""
-        raise ValueError(f"EM needs {type(self).__name__} to define `statistics` and `maximise`")
+    # Reading observations.
 
     @property
-    def has_m_step(self) -> bool:
-        return type(self).maximise is not Emission.maximise
-
-    def log_prior(self, limits: Limits) -> Any:
-        """Return what `maximise` maximises beside the expected log-likelihood."""
-        return 0.0
-
-    # The rest has defaults, which the built-in families refine for speed or for partly missing vectors.
-
-    def scorer(self) -> Scorer:
-        """Return `log_prob` with its set-up done once, giving 0 for a missing observation."""
-
-        def score(x: Array) -> Array:
-            observed = self.observed(x)
-            # Gaps borrow a real observation, which keeps NaN out of the gradient whatever the support.
-            stand_in = jnp.nan_to_num(x[jax.lax.argmax(observed, 0, jnp.int32)], nan=1.0)
-            filled = jnp.where(self._per_entry(observed), x, stand_in[None])
-            return jnp.where(observed[:, None], self.log_prob(filled), 0)
-
-        return score
-
-    def gradient(self, x: Array, weights: Float[Array, "n d"]) -> tuple[Self, Array | None]:
-        """Differentiate `sum(weights * log_prob(x))` by the parameters and by `x`."""
-        logs, pull_back = jax.vjp(lambda emission, x: emission.scorer()(x), self, x)
-        return pull_back(weights.astype(logs.dtype))
+    def step_shape(self) -> tuple[int, ...]:
+        """The shape of one step of data, as the methods below take it: an observation, then any regressors."""
+        width = self.regressors.width
+        return (math.prod(self.event_shape) + width,) if width else self.event_shape
 
     @property
     def support(self) -> str:
         """What an observation must be, for error messages."""
-        return "a finite number" if not self.event_shape else "a vector of finite numbers, or all NaN"
+        if not self.event_shape:
+            return "a finite number"
+        return (
+            "a vector of finite numbers, or all NaN; to take partly missing vectors, let log_prob leave out "
+            "the NaN entries, or give each column a family of its own"
+        )
 
     def invalid(self, x: Array) -> Bool[Array, "..."]:
         """Mark the observations that are neither in the support nor missing."""
-        return self._any_entry(jnp.isinf(x)) | self._partly_missing(x)
+        is_wrong = self._any_entry(jnp.isinf(x))
+        if not self.event_shape:
+            return is_wrong
+        # A `log_prob` that leaves out missing entries gives probability 1 when it sees none.
+        leaves_out_gaps = (self.log_prob(jnp.full((1, *self.event_shape), jnp.nan)) == 0).all()
+        return is_wrong | (self._partly_missing(x) & ~leaves_out_gaps)
 
     def blank(self, x: Array, keep: Bool[Array, "..."]) -> Array:
         """Convert valid observations to what `scorer` takes, making those not in `keep` missing."""
         real = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
-        return jnp.where(
-            self._per_entry(keep), real.astype(jnp.promote_types(real.dtype, "float32")), jnp.nan
-        )
+        real = real.astype(jnp.promote_types(real.dtype, "float32"))
+        return jnp.where(self._per_entry(keep), real, jnp.nan)
 
-    def clean(self, x: Array, lengths: Int[Array, " n"], first: Any = 0) -> tuple[Array, Bool[Array, "n T"]]:
+    def clean(self, x: Array, lengths: Int[Array, " n"], first: ArrayLike = 0) -> tuple[Array, Array]:
         """Blank the padding and the invalid values of `x[n, T, ...]`, from step `first`; mark the latter."""
         active = first + jnp.arange(x.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
         wrong = self.invalid(x) & active
@@ -134,70 +111,112 @@ class Emission(Frozen):
         except (TypeError, ValueError) as error:
             raise ValueError(f"{type(self).__name__} emissions take numbers: {error}") from error
 
+    def by_column(self) -> list["Emission"]:
+        """Return the family that each column of an observation belongs to."""
+        return [self] * math.prod(self.event_shape)
+
+    def labelled(self, names: tuple[str, ...] | None, alphabets: list[Alphabet | None]) -> Self:
+        """Return the family with these names and alphabets for its columns."""
+        return self.evolve(names=names if self.event_shape else None)
+
     def without_labels(self) -> Self:
         """Drop what only the host needs, so that models which differ in it share compiled code."""
         return self.evolve(names=None)
 
+    # Inference. The built-in families refine these for speed.
+
+    def scorer(self) -> Scorer:
+        """Return `log_prob` with its set-up done once, giving 0 for a missing observation."""
+        return self._scoring_gaps_as_zero(self.log_prob)
+
+    def gradient(self, x: Array, weights: Weights) -> tuple[Self, Array | None]:
+        """Differentiate `sum(weights * log_prob(x))` by the parameters and by `x`."""
+        logs, pull_back = jax.vjp(lambda emission, x: emission.scorer()(x), self, x)
+        return pull_back(weights.astype(logs.dtype))
+
+    def as_categorical(self) -> "Categorical | None":
+        """Return the family as a table of symbols if it is one, which kernels then look up in their loop."""
+        return None
+
+    # EM. Without `statistics` and `maximise`, the M-step is a step of Newton's method.
+
+    def statistics(self, x: Array, weights: Weights) -> PyTree:
+        """Return a pytree of sums over `x`, as `scorer` takes it."""
+
+        def expected(params: PyTree) -> Array:
+            return jnp.sum(weights * jnp.where(weights > 0, self.from_unconstrained(params).scorer()(x), 0))
+
+        return newton.expand(expected, self.to_unconstrained(), weights.sum())
+
+    def maximise(self, statistics: PyTree, limits: Limits) -> Self:
+        """Return the emission that fits the statistics best. A state with no weight stays as it is."""
+        is_frozen = self.coordinates_of(limits.frozen) if limits.frozen else None
+        return self.from_unconstrained(newton.step(self.to_unconstrained(), statistics, is_frozen))
+
+    @property
+    def has_m_step(self) -> bool:
+        """Whether `statistics` are sufficient, so that they can be averaged and `maximise` never overshoots."""
+        return type(self).maximise is not Emission.maximise
+
+    def can_maximise_given(self, frozen: Collection[str]) -> bool:
+        """Tell whether EM stays right with these parameters frozen."""
+        is_frozen = {name in frozen for name in self.parameter_names()}
+        return len(is_frozen) < 2 or self.m_step_can_freeze or not self.has_m_step
+
+    def centre(self) -> Array | None:
+        """Return a point near the data, if statistics about zero would cancel for data that is far from it."""
+        return None
+
+    # The search for a good fit.
+
+    def refitted(self, x: np.ndarray, weights: np.ndarray) -> Self:
+        """Return the rough fit of `from_weights`, with this emission's options and labels."""
+        return self.from_weights(x, weights, **self.options()).evolve(names=self.names)
+
+    def stabilised(self, column: np.ndarray) -> np.ndarray:
+        """Map a column's values to a scale on which distances mean the same everywhere, for clustering."""
+        return column
+
+    def is_degenerate(
+        self, visits: Float[Array, " d"], atoms: Float[Array, "K D"], limits: Limits
+    ) -> ArrayLike:
+        """Count the places where the likelihood has been won by collapsing rather than by fitting.
+
+        `atoms` lists, padded with NaN, the repeated values of each column that a state may rightly sit on.
+        """
+        return 0
+
+    def allowing_unseen(self, x: np.ndarray, visits: np.ndarray) -> Self:
+        """Return the fitted emission with room made for outcomes that only new data will have."""
+        return self
+
+    def sort_keys(self, x: np.ndarray) -> list[np.ndarray]:
+        """Return what to sort the states by: their mean observation, column by column. `x` is a sample."""
+        if (moments := self.moments()) is not None:
+            return list(moments[0].T)
+        steps = self.blank(jnp.asarray(x), jnp.ones(len(x), bool))
+        logs, backward = np.asarray(self.scorer()(steps)), np.arange(self.num_states)[::-1]
+        # The default `permuted` takes the states to lie on each parameter's first axis, which may be wrong.
+        if not np.allclose(self.permuted(backward).scorer()(steps), logs[:, backward], 1e-5, 1e-8):
+            return []
+        shares = np.asarray(jax.nn.softmax(logs)) + 1e-30
+        return list(x.reshape(len(x), -1)[:, : math.prod(self.event_shape)].T @ shares / shares.sum(0))
+
+    def _scoring_gaps_as_zero(self, log_prob: Scorer) -> Scorer:
+        def score(x: Array) -> Array:
+            observed = self.observed(x)
+            # Gaps borrow a real observation, which keeps NaN out of the gradient whatever the support.
+            stand_in = jnp.nan_to_num(x[jax.lax.argmax(observed, 0, jnp.int32)], nan=1.0)
+            filled = jnp.where(self._per_entry(observed), x, stand_in[None])
+            return jnp.where(observed[:, None], log_prob(filled), 0)
+
+        return score
+
     def _any_entry(self, marks: Array) -> Array:
-        return marks.any(tuple(range(-len(self.event_shape), 0))) if self.event_shape else marks
+        return marks.any(tuple(range(-len(self.step_shape), 0))) if self.step_shape else marks
 
     def _per_entry(self, marks: Array) -> Array:
-        return marks.reshape(marks.shape + (1,) * len(self.event_shape))
+        return marks.reshape(marks.shape + (1,) * len(self.step_shape))
 
     def _partly_missing(self, x: Array) -> Array:
         return self._any_entry(jnp.isnan(x)) & self._any_entry(~jnp.isnan(x))
-
-
-def normalised_counts(counts: Array, extra: Any, stored: tuple[Array, Array]) -> tuple[Array, Array]:
-    """The M-step of stored distributions. Zeros stay zeros, and a row with no counts stays as it is."""
-    previous = parameters.with_tail(*stored)
-    is_used = counts.sum(-1, keepdims=True) > 0
-    counts = jnp.where(previous > 0, counts + extra, 0)
-    probabilities = jnp.where(is_used, ratio(counts, counts.sum(-1, keepdims=True), 0), previous)
-    is_tiny = (probabilities > 0) & (probabilities < parameters.TAIL_BELOW)
-    return probabilities, jnp.log(jnp.where(is_tiny, probabilities, 1))
-
-
-def log_dirichlet(extra: Any, logs: Array) -> Array:
-    """Return the log-prior that adding `extra` to counts stands for, up to a constant."""
-    return jnp.sum(extra * jnp.where(jnp.isfinite(logs), logs, 0))
-
-
-def ratio(total: Array, weight: Array, otherwise: Any) -> Array:
-    """Return a weighted mean, or `otherwise` where there is no weight."""
-    return jnp.where(weight > 0, total / jnp.where(weight > 0, weight, 1), otherwise)
-
-
-def sum_over_columns(term: Callable[..., Array], x: Array, *tables: Array) -> Float[Array, "n d"]:
-    """Add up `term(x, *tables)` over the columns of `x[n, D]` and of tables `[d, D]`, which it broadcasts."""
-    x, rows = x.reshape(len(x), -1), [table.reshape(len(table), -1) for table in tables]
-    if not 1 < x.shape[1] < min(len(x), _MANY_COLUMNS):
-        return term(x[:, None], *(row[None] for row in rows)).sum(-1)
-    # A few columns would leave the vector registers half empty, so the paths go there instead.
-    return term(jax.lax.optimization_barrier(x.T)[:, None], *(row.T[..., None] for row in rows)).sum(0).T
-
-
-def column_sums(weights: Float[Array, "n d"], *columns: Array) -> tuple[Float[Array, "d D"], ...]:
-    """Return the weighted sums of each array of columns, in the widest floats, with NaN counted as 0."""
-    wide = parameters.widest_float()
-    joined = jnp.concatenate([part.reshape(len(part), -1).astype(wide) for part in columns], 1)
-    sums = outer_sum(weights.astype(wide), jnp.where(jnp.isnan(joined), 0, joined))
-    return tuple(jnp.split(sums, len(columns), 1))
-
-
-def not_whole_below(x: Array, stop: float) -> Array:
-    """Mark the entries that are neither missing nor one of 0, 1, ..., `stop - 1`."""
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        return (x < MISSING) | (x >= stop) | (x > jnp.floor(x))
-    if x.dtype == bool:
-        x = x.astype(jnp.int8)
-    too_large = x >= int(stop) if stop <= jnp.iinfo(x.dtype).max else jnp.zeros(x.shape, bool)
-    return too_large | (x < MISSING) if jnp.issubdtype(x.dtype, jnp.signedinteger) else too_large
-
-
-class Counted(Emission):
-    """What families of whole numbers share: -1 is missing too, and vector entries are independent."""
-
-    def blank(self, x: Array, keep: Bool[Array, "..."]) -> Array:
-        real = super().blank(x, keep)
-        return jnp.where(real == MISSING, jnp.nan, real)

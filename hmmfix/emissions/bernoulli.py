@@ -8,21 +8,21 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
-from hmmfix.emissions.base import (
-    Counted,
-    Limits,
-    Scorer,
-    column_sums,
-    log_dirichlet,
-    normalised_counts,
-    not_whole_below,
-    sum_over_columns,
-)
+from hmmfix.emissions.base import Scorer, Weights
+from hmmfix.emissions.columns import Counted, column_sums, not_whole_below, sum_over_columns, weighted_means
+from hmmfix.part import Layout, Limits, require_keys
+from hmmfix.probabilities import Probabilities
 from hmmfix.pytree import is_traced
+
+_OUTCOMES = ("complements", "probs")
 
 
 class Bernoulli(Counted):
     """A 1 with probability `probs[d]`, or a vector of independent bits with `probs[d, D]`."""
+
+    saved_as = "bernoulli"
+    fit_names = {"bernoulli": {}}
+    takes_pseudo_counts = True
 
     def __init__(self, probs: Any) -> None:
         probs = parameters.as_real("probs", probs)
@@ -30,31 +30,27 @@ class Bernoulli(Counted):
             raise ValueError(f"probs must have shape [states] or [states, columns], not {probs.shape}")
         parameters.reject("probs", probs, (probs < 0) | (probs > 1), "a probability lies between 0 and 1")
         # Both outcomes are stored, since 1 - 1e-9 is 1 in float32.
-        outcomes = (jnp if is_traced(probs) else np).stack([1 - probs, probs], -1)
-        self._outcomes, self._tail = parameters.store_probabilities("probs", outcomes)
+        self._probs = Probabilities.of(
+            "probs", (jnp if is_traced(probs) else np).stack([1 - probs, probs], -1)
+        )
 
     def __repr__(self) -> str:
         return f"Bernoulli(probs={self.probs!r})"
 
     @property
     def probs(self) -> Float[Array, "d *D"]:
-        return self._outcomes[..., 1]
-
-    @property
-    def stored(self) -> tuple[Array, Array]:
-        """The probabilities of 0 and of 1 and their tail, as `hmmfix.parameters` takes them."""
-        return self._outcomes, self._tail
+        return self._probs.values[..., 1]
 
     @property
     def num_states(self) -> int:
-        return len(self._outcomes)
+        return len(self._probs.values)
 
     @property
     def event_shape(self) -> tuple[int, ...]:
-        return self._outcomes.shape[1:-1]
+        return self._probs.values.shape[1:-1]
 
     def scorer(self) -> Scorer:
-        logs = parameters.log_with_tail(*self.stored)
+        logs = self._probs.logs()
 
         def term(x: Array, log_no: Array, log_yes: Array) -> Array:
             return jnp.where(x == 1, log_yes, 0) + jnp.where(x == 0, log_no, 0)
@@ -64,22 +60,51 @@ class Bernoulli(Counted):
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         return jax.random.bernoulli(key, self.probs[states]).astype(jnp.int32)
 
-    def statistics(self, x: Array, weights: Float[Array, "n d"]) -> Float[Array, "d *D 2"]:
-        return jnp.stack(column_sums(weights, x == 0, x == 1), -1).reshape(self._outcomes.shape)
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        outcomes = self._probs.on_host().reshape(self.num_states, -1, 2)
+        return outcomes[..., 1], outcomes.prod(-1)
+
+    def statistics(self, x: Array, weights: Weights) -> Float[Array, "d *D 2"]:
+        return jnp.stack(column_sums(weights, x == 0, x == 1), -1).reshape(self._probs.values.shape)
 
     def maximise(self, statistics: Float[Array, "d *D 2"], limits: Limits) -> Self:
-        outcomes, tail = normalised_counts(statistics, limits.pseudo_counts(2), self.stored)
-        return self.evolve(_outcomes=outcomes, _tail=tail)
+        return self.evolve(_probs=self._probs.reestimated(statistics, limits.pseudo_counts(2)))
 
     def log_prior(self, limits: Limits) -> Array:
-        return log_dirichlet(limits.pseudo_counts(2), parameters.log_with_tail(*self.stored))
+        return self._probs.log_likelihood(limits.pseudo_counts(2))
+
+    @classmethod
+    def from_weights(cls, x: np.ndarray, weights: np.ndarray) -> Self:  # type: ignore[override]
+        # EM never leaves a probability of 0 or 1.
+        return cls(0.9 * weighted_means(x, weights) + 0.1 * (x.sum(0) + 1) / (len(x) + 2))
 
     def to_unconstrained(self) -> Array:
-        return parameters.to_logits(*self.stored)
+        return self._probs.logits()
 
     def from_unconstrained(self, params: Array) -> Self:
-        outcomes, tail = parameters.from_logits(params)
-        return self.evolve(_outcomes=outcomes, _tail=tail)
+        return self.evolve(_probs=Probabilities.from_logits(params))
+
+    def roles(self) -> np.ndarray:
+        return self._probs.roles()
+
+    def to_layout(self) -> Layout:
+        return {
+            key.replace("both", outcome): array[..., index]
+            for key, array in self._probs.to_layout("both").items()
+            for index, outcome in enumerate(_OUTCOMES)
+        }
+
+    @classmethod
+    def from_layout(cls, layout: Layout) -> Self:
+        require_keys(layout, "bernoulli", ["probs"], ["complements", "log_probs", "log_complements"])
+        checked, name = cls(layout["probs"]), "complements and probs"
+        given = {"complements": 1 - np.asarray(layout["probs"])} | layout
+        zeros = np.zeros(checked.probs.shape)
+        both = {
+            prefix + name: np.stack([given.get(prefix + outcome, zeros) for outcome in _OUTCOMES], -1)
+            for prefix in ("", "log_")
+        }
+        return checked.evolve(_probs=Probabilities.from_layout(both, name))
 
     @property
     def support(self) -> str:

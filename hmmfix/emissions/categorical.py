@@ -12,9 +12,12 @@ from jaxtyping import Array, Bool, Float, Int
 from hmmfix import parameters
 from hmmfix.alphabet import MISSING, Alphabet
 from hmmfix.backend import on_cpu
-from hmmfix.emissions.base import Emission, Limits, Scorer, log_dirichlet, normalised_counts, not_whole_below
+from hmmfix.emissions.base import Emission, Scorer, Weights
+from hmmfix.emissions.columns import not_whole_below
 from hmmfix.kernels.paths import cumulative, draw
 from hmmfix.kernels.semirings import lookup, outer_sum
+from hmmfix.part import Layout, Limits, require_keys
+from hmmfix.probabilities import Probabilities
 
 _FEW_SYMBOLS = 128
 
@@ -23,19 +26,36 @@ class Categorical(Emission):
     """`probs[i, v]` is the probability that state i emits symbol v. With an alphabet, it takes labels."""
 
     static = ("alphabet",)
-    probs: Float[Array, "d V"]
-    alphabet: Alphabet | None
+    saved_as = "categorical"
+    fit_names = {"categorical": {}}
+    is_discrete = True
+    takes_pseudo_counts = True
 
     def __init__(self, probs: Any, alphabet: Alphabet | Iterable[str] | None = None) -> None:
         probs = parameters.as_real("emission", probs)
         if probs.ndim != 2:
             raise ValueError(f"emission must have shape [states, symbols], not {probs.shape}")
-        self.probs, self._tail = parameters.store_probabilities("emission", probs)
+        self._probs = Probabilities.of("emission", probs)
         self.alphabet = alphabet if alphabet is None or isinstance(alphabet, Alphabet) else Alphabet(alphabet)
         if self.alphabet is not None and len(self.alphabet) != self.num_symbols:
             raise ValueError(
                 f"the alphabet has {len(self.alphabet)} labels, but emission has {self.num_symbols} columns"
             )
+
+    def __repr__(self) -> str:
+        return f"Categorical(probs={self.probs!r}{f', alphabet={self.alphabet!r}' if self.alphabet else ''})"
+
+    @property
+    def table(self) -> Probabilities:
+        return self._probs
+
+    @property
+    def probs(self) -> Float[Array, "d V"]:
+        return self._probs.values
+
+    @property
+    def log_probs(self) -> Float[Array, "d V"]:
+        return self._probs.logs()
 
     @property
     def num_states(self) -> int:
@@ -45,20 +65,21 @@ class Categorical(Emission):
     def num_symbols(self) -> int:
         return self.probs.shape[-1]
 
-    @property
-    def stored(self) -> tuple[Array, Array]:
-        """The probabilities and their tail, as `hmmfix.parameters` takes them."""
-        return self.probs, self._tail
-
-    @property
-    def log_probs(self) -> Float[Array, "d V"]:
-        return parameters.log_with_tail(*self.stored)
+    def as_categorical(self) -> Self | None:
+        return self if type(self).scorer is Categorical.scorer else None
 
     def scorer(self) -> Scorer:
         table = jnp.pad(self.log_probs.T, ((1, 0), (0, 0)))
         return lambda x: lookup(table, x + 1)
 
-    def statistics(self, x: Int[Array, " n"], weights: Float[Array, "n d"]) -> Float[Array, "d V"]:
+    def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
+        return draw(cumulative(self.probs), states, jax.random.uniform(key, states.shape, self.probs.dtype))
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        probs, symbols = self._probs.on_host(), np.arange(self.num_symbols)[:, None]
+        return probs @ symbols, probs @ symbols**2 - (probs @ symbols) ** 2
+
+    def statistics(self, x: Int[Array, " n"], weights: Weights) -> Float[Array, "d V"]:
         """Return how often each state is expected to have emitted each symbol."""
         if not on_cpu() and self.num_symbols <= _FEW_SYMBOLS:  # Its threads would queue to add to each sum.
             return outer_sum(weights, jax.nn.one_hot(x, self.num_symbols, dtype=weights.dtype))
@@ -66,26 +87,62 @@ class Categorical(Emission):
         return jax.ops.segment_sum(wide, x + 1, self.num_symbols + 1, mode="promise_in_bounds")[1:].T
 
     def maximise(self, statistics: Float[Array, "d V"], limits: Limits) -> Self:
-        probs, tail = normalised_counts(statistics, limits.pseudo_counts(self.num_symbols), self.stored)
-        return self.evolve(probs=probs, _tail=tail)
+        return self.evolve(_probs=self._probs.reestimated(statistics, limits.pseudo_counts(self.num_symbols)))
 
     def log_prior(self, limits: Limits) -> Array:
-        return log_dirichlet(limits.pseudo_counts(self.num_symbols), self.log_probs)
+        return self._probs.log_likelihood(limits.pseudo_counts(self.num_symbols))
 
-    def gradient(self, x: Array, weights: Float[Array, "n d"]) -> tuple[Self, None]:
+    def gradient(self, x: Array, weights: Weights) -> tuple[Self, None]:
         counts = self.statistics(x, weights)
         pull_back = jax.vjp(lambda emission: emission.log_probs, parameters.cast(self, counts.dtype))[1]
         return pull_back(counts)[0], None
 
-    def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
-        return draw(cumulative(self.probs), states, jax.random.uniform(key, states.shape, self.probs.dtype))
+    @classmethod
+    def from_weights(  # type: ignore[override]
+        cls, x: np.ndarray, weights: np.ndarray, alphabet: Alphabet | None = None, symbols: int | None = None
+    ) -> Self:
+        size = symbols or (len(alphabet) if alphabet else int(x.max()) + 1)
+        counts = np.stack([np.bincount(x.astype(int), of_state, size) for of_state in weights.T])
+        # EM never revives a symbol that a state starts without, so each also gets a tenth of the overall law.
+        overall = (counts.sum(0) + 1) / (counts.sum() + size)
+        counts += (0.1 * counts.sum(1, keepdims=True) + 1) * overall
+        return cls(counts / counts.sum(1, keepdims=True), alphabet)
+
+    def options(self) -> dict[str, Any]:
+        return {"alphabet": self.alphabet, "symbols": self.num_symbols}
+
+    def allowing_unseen(self, x: np.ndarray, visits: np.ndarray) -> Self:
+        """Give the unknown label each state's share of the labels seen once, as Good and Turing would."""
+        if self.alphabet is None or self.alphabet.unknown is None:
+            return self
+        seen, probs = np.bincount(x[x >= 0].astype(int), minlength=self.num_symbols), self._probs.on_host()
+        unknown = self.alphabet.labels.index(self.alphabet.unknown)
+        joint = (visits[:, None] + 1e-9) * probs
+        counts = seen * joint / np.maximum(joint.sum(0), 1e-300)
+        # One more sighting, shared out by size, leaves the label no evidence if no label was rare.
+        novel = counts[:, seen == 1].sum(1) / (counts.sum(1) + 1) + 1 / (seen.sum() + 1)
+        probs[:, unknown] += novel * (probs[:, unknown] > 0)
+        return self.evolve(_probs=Probabilities(probs / probs.sum(1, keepdims=True), np.zeros_like(probs)))
 
     def to_unconstrained(self) -> Array:
-        return parameters.to_logits(*self.stored)
+        return self._probs.logits()
 
     def from_unconstrained(self, params: Array) -> Self:
-        probs, tail = parameters.from_logits(params)
-        return self.evolve(probs=probs, _tail=tail)
+        return self.evolve(_probs=Probabilities.from_logits(params))
+
+    def roles(self) -> np.ndarray:
+        return self._probs.roles()
+
+    def to_layout(self) -> Layout:
+        labels = self.alphabet and {"alphabet": list(self.alphabet.labels), "unknown": self.alphabet.unknown}
+        return self._probs.to_layout("probs") | (labels or {})
+
+    @classmethod
+    def from_layout(cls, layout: Layout) -> Self:
+        require_keys(layout, "categorical", ["probs"], ["log_probs", "alphabet", "unknown"])
+        labels = layout.get("alphabet")
+        checked = cls(layout["probs"], None if labels is None else Alphabet(labels, layout.get("unknown")))
+        return checked.evolve(_probs=Probabilities.from_layout(layout, "probs"))
 
     @property
     def support(self) -> str:
@@ -108,9 +165,12 @@ class Categorical(Emission):
             raise ValueError("this model has no alphabet: pass integer symbols, or give Categorical one")
         return super().encode(sequence)
 
+    def labelled(self, names: tuple[str, ...] | None, alphabets: list[Alphabet | None]) -> Self:
+        return self.evolve(alphabet=alphabets[0])
+
     def without_labels(self) -> Self:
         return self.evolve(alphabet=None)
 
 
-def _is_code(item: Any) -> bool:
+def _is_code(item: object) -> bool:
     return item is None or (isinstance(item, Real) and not isinstance(item, bool))

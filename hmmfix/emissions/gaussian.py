@@ -12,14 +12,22 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
-from hmmfix.emissions import moments
-from hmmfix.emissions.base import Emission, Limits, Scorer, sum_over_columns
+from hmmfix.emissions.base import Emission, Scorer, Weights
+from hmmfix.emissions.columns import sum_over_columns, weighted_means
+from hmmfix.emissions.moments import OF_DIAGONAL, Moments, least_variance, of_columns, of_vectors
 from hmmfix.kernels.semirings import einsum
+from hmmfix.parameters import Reals
+from hmmfix.part import Limits, Units
+from hmmfix.probabilities import Role
 from hmmfix.pytree import is_traced
 
 LOG_2PI = math.log(2 * math.pi)
 # Up to this many, whitening is faster term by term than as a matrix product for each state.
 _FEW_COLUMNS = 4
+# A variance within this factor of its floor has collapsed.
+_NEAR_FLOOR = 4
+# So has one that rests on few points, is under this share of the typical variance, and lies within another.
+_FEW_POINTS, _SHARP = 10, 0.1
 
 
 class Gaussian(Emission):
@@ -29,7 +37,13 @@ class Gaussian(Emission):
     """
 
     static = ("tied",)
-    covariances: Array
+    saved_as = "gaussian"
+    fit_names = {
+        "gaussian": {"full": False, "tied": False},
+        "gaussian-full": {"full": True, "tied": False},
+        "gaussian-tied": {"tied": True},
+    }
+    m_step_can_freeze = True
     tied: bool
 
     def __init__(self, means: Any, covariances: Any, tied: bool = False) -> None:
@@ -45,17 +59,12 @@ class Gaussian(Emission):
                 f"{' or '.join(map(str, shapes))}, not {covariances.shape}"
             )
         self.tied = tied
-        self.covariances = parameters.store(covariances)
-        # A mean is the sum of two floats, so that 1e9 + 0.5 keeps its 0.5 in float32.
-        self._means = parameters.store(means)
-        rest = jnp.zeros_like(means) if is_traced(means) else means - np.asarray(self._means)
-        self._means_rest = parameters.store(rest)
+        self._means, self._covariances = Reals.of(means), Reals.of(covariances)
         if not is_traced(covariances):
-            self.check_covariances(covariances)
+            _check_covariances(covariances, np.asarray(self.covariances), self.is_full)
 
-    def check_covariances(self, given: np.ndarray) -> None:
-        """Refuse covariances that are not positive definite, as given or as stored."""
-        _check_covariances(given, np.asarray(self.covariances), self.is_full)
+    def check(self) -> None:
+        _check_covariances(self._covariances.on_host(), np.asarray(self.covariances), self.is_full)
 
     def __repr__(self) -> str:
         return f"Gaussian(means={self.means!r}, covariances={self.covariances!r}, tied={self.tied})"
@@ -63,17 +72,19 @@ class Gaussian(Emission):
     @property
     def means(self) -> Any:
         """The means; outside a trace, a float64 NumPy array with all the digits that are stored."""
-        if is_traced(self._means):
-            return self._means + self._means_rest
-        return np.asarray(self._means, np.float64) + np.asarray(self._means_rest)
+        return self._means.high + self._means.low if is_traced(self._means) else self._means.on_host()
+
+    @property
+    def covariances(self) -> Array:
+        return self._covariances.high
 
     @property
     def num_states(self) -> int:
-        return len(self._means)
+        return len(self._means.high)
 
     @property
     def event_shape(self) -> tuple[int, ...]:
-        return self._means.shape[1:]
+        return self._means.high.shape[1:]
 
     @property
     def is_full(self) -> bool:
@@ -83,14 +94,15 @@ class Gaussian(Emission):
     @property
     def covariances_by_state(self) -> Array:
         """The covariances, with a tied one repeated for each state."""
-        if self.tied:
-            return jnp.broadcast_to(self.covariances, (self.num_states, *self.covariances.shape))
-        return self.covariances
+        covariances = self._covariances.high + lax.stop_gradient(self._covariances.low)
+        return (
+            jnp.broadcast_to(covariances, (self.num_states, *covariances.shape)) if self.tied else covariances
+        )
 
     def _deviations(self, x: Float[Array, "n D"]) -> Float[Array, "d D n"]:
         """Return `x - means` at the precision of `x`, with 0 for a missing entry."""
         columns = lax.optimization_barrier(x.T)[None]
-        return _deviation(columns, self._means[..., None], self._means_rest[..., None])
+        return _deviation(columns, self._means.high[..., None], self._means.low[..., None])
 
     def scorer(self) -> Scorer:
         return self._full_scorer() if self.is_full else self._diagonal_scorer()
@@ -98,8 +110,7 @@ class Gaussian(Emission):
     def _diagonal_scorer(self) -> Scorer:
         variances = self.covariances_by_state
         tables = (
-            self._means,
-            self._means_rest,
+            *self._means,
             lax.rsqrt(2 * variances),
             -(jnp.log(variances) + LOG_2PI) / 2,
         )
@@ -147,66 +158,119 @@ class Gaussian(Emission):
         return lambda x: lax.cond(self._partly_missing(x).any(), score_marginals, score_whole, x)
 
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
-        noise = jax.random.normal(key, states.shape + self.event_shape, self._means.dtype)
+        noise = jax.random.normal(key, states.shape + self.event_shape, self.covariances.dtype)
         if self.is_full:
             noise = einsum("...ij,...j->...i", jnp.linalg.cholesky(self.covariances_by_state)[states], noise)
         else:
             noise = noise * jnp.sqrt(self.covariances_by_state)[states]
-        return self._means[states].astype(parameters.widest_float()) + (self._means_rest[states] + noise)
+        return self._means.widened()[states] + noise
 
-    def gradient(self, x: Array, weights: Float[Array, "n d"]) -> tuple[Self, Array | None]:
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        means, spread = self._means.on_host(), self._covariances.on_host()
+        variances = np.broadcast_to(np.diagonal(spread, 0, -2, -1) if self.is_full else spread, means.shape)
+        return means.reshape(len(means), -1), variances.reshape(len(means), -1)
+
+    def gradient(self, x: Array, weights: Weights) -> tuple[Self, Array | None]:
         if self.is_full:
             return super().gradient(x, weights)
         wide = parameters.cast(self, parameters.widest_float())
-        centred, shape = wide.shifted(-wide.origin), (self.num_states, -1)
+        centre, shape = wide.centre(), (self.num_states, -1)
+        centred = wide.rescaled(Units(-centre, jnp.ones_like(centre)))
 
-        def expected_log_density(emission: Self, sums: moments.Moments) -> Array:
-            means, variances = emission._means.reshape(shape), emission.covariances_by_state.reshape(shape)
+        def expected_log_density(emission: Self, sums: Moments) -> Array:
+            means, variances = (
+                emission._means.high.reshape(shape),
+                emission.covariances_by_state.reshape(shape),
+            )
             return -jnp.sum(sums.weight * jnp.log(variances) + sums.scatter(means) / variances) / 2
 
-        def from_moments() -> Any:
-            sums = moments.of_columns(x - wide.origin[None], weights)
-            return jax.grad(expected_log_density)(centred, sums)
+        def from_moments() -> Self:
+            return jax.grad(expected_log_density)(centred, of_columns(x - centre[None], weights))
 
-        def directly() -> Any:
+        def directly() -> Self:
             return Emission.gradient(wide, x, weights)[0]
 
         # Moments are one matrix product, but they cancel if the states are 30,000 deviations apart.
-        are_close = jnp.all(centred._means**2 < 1e9 * wide.covariances_by_state)
+        are_close = jnp.all(centred._means.high**2 < 1e9 * wide.covariances_by_state)
         return lax.cond(are_close, from_moments, directly), super().gradient(x, weights)[1]
 
-    @property
-    def origin(self) -> Array:
-        """A point among the data, which every dtype holds exactly."""
-        return self._means[0]
+    def centre(self) -> Array:
+        return self._means.high[0]
 
-    def shifted(self, offset: Array) -> Self:
-        """Return the family of `x + offset`, losing no digit that the two floats of a mean can hold."""
-        moved = self._means + offset[None] + self._means_rest
-        rest = self._means - (moved - offset[None]) + self._means_rest
-        return self.evolve(_means=moved, _means_rest=rest)
-
-    def statistics(self, x: Array, weights: Float[Array, "n d"]) -> moments.Moments:
+    def statistics(self, x: Array, weights: Weights) -> Moments:
         """Return moments about zero, so that they add up across models. Fitting centres the data first."""
         if not self.is_full:
-            return moments.of_columns(x, weights)
-        return moments.of_vectors(x, weights, self._means + self._means_rest, self.covariances_by_state)
+            return of_columns(x, weights)
+        return of_vectors(x, weights, self._means.widened(), self.covariances_by_state)
 
-    def maximise(self, statistics: moments.Moments, limits: Limits) -> Self:
-        previous = (self._means + self._means_rest).reshape(self.num_states, -1)
+    def maximise(self, statistics: Moments, limits: Limits) -> Self:
+        previous = self._means.widened().reshape(self.num_states, -1)
         means = previous if "means" in limits.frozen else statistics.means(previous)
-        covariances = self.covariances
-        if "covariances" not in limits.frozen:
-            covariances = statistics.covariances(means, covariances, self.tied, limits.variance_floor)
-        means = means.reshape(self._means.shape)
-        return self.evolve(_means=means, _means_rest=jnp.zeros_like(means), covariances=covariances)
+        covariances = statistics.covariances(
+            means, self._covariances.widened(), self.tied, limits.variance_floor
+        )
+        return self.evolve(
+            _means=Reals.plain(means.reshape(self._means.high.shape)), _covariances=Reals.plain(covariances)
+        )
+
+    @classmethod
+    def from_weights(  # type: ignore[override]
+        cls, x: np.ndarray, weights: np.ndarray, full: bool = False, tied: bool = False
+    ) -> Self:
+        means, points, sizes = weighted_means(x, weights), x.reshape(len(x), -1), weights.sum(0)
+        deviations = [points - mean for mean in means.reshape(len(means), -1)]
+        variances = np.stack(
+            [w @ away**2 for w, away in zip(weights.T / sizes[:, None], deviations, strict=True)]
+        )
+        typical = sizes @ variances / sizes.sum()
+        floor = 1e-3 * np.where(typical > 1e-20 * (points**2).mean(0), typical, 1)
+        if (full or tied) and x.ndim == 2:
+            scatter = [(away.T * w) @ away for w, away in zip(weights.T, deviations, strict=True)]
+            covariances = np.stack(scatter) / sizes[:, None, None] + np.diag(floor + 1e-5 * variances.max(0))
+        else:
+            covariances = np.maximum(variances, floor).reshape(means.shape)
+        return cls(means, np.tensordot(sizes / sizes.sum(), covariances, 1) if tied else covariances, tied)
+
+    def options(self) -> dict[str, Any]:
+        return {"full": self.is_full, "tied": self.tied}
+
+    def is_degenerate(self, visits: Array, atoms: Array, limits: Limits) -> Any:
+        if "covariances" in limits.frozen:
+            return 0
+        weights, means, few = visits[:, None], self._means.widened().reshape(len(visits), -1), _FEW_POINTS
+        variances = marginal = self.covariances_by_state
+        if self.is_full:  # The variance of each column given the earlier ones.
+            marginal, few = marginal.diagonal(axis1=1, axis2=2), few + means.shape[1]
+            given = jnp.linalg.cholesky(variances).diagonal(axis1=1, axis2=2) ** 2
+            variances = given - 2 * OF_DIAGONAL * marginal
+        variances, marginal = variances.reshape(means.shape), marginal.reshape(means.shape)
+        floor = _NEAR_FLOOR * least_variance(limits.variance_floor, means)
+        is_on_atom = ((means[None] - atoms[:, None]) ** 2 < floor[None]).any(0) & (marginal < floor)
+        typical = (weights * variances).sum(0, keepdims=True) / weights.sum()
+        is_within = ((means[:, None] - means[None]) ** 2 < 16 * variances[None]).all(-1)
+        is_chance = (weights < few) & (variances < _SHARP * typical) & (is_within.sum(1, keepdims=True) > 1)
+        return ((is_chance | (variances < floor)) & ~is_on_atom & (weights > 1e-3)).sum()
+
+    def permuted(self, order: np.ndarray) -> Self:
+        moved = super().permuted(order)
+        return moved.evolve(_covariances=self._covariances) if self.tied else moved
+
+    def units_of(self, values: np.ndarray) -> Units:
+        return Units.of(values)
+
+    def rescaled(self, units: Units) -> Self:
+        shift, scale = (array.reshape(1, *self.event_shape) for array in units)
+        factor = (scale.T * scale)[None] if self.is_full else scale**2
+        covariances = Reals(*(array * (factor[0] if self.tied else factor) for array in self._covariances))
+        return self.evolve(_means=self._means.mapped(shift, scale), _covariances=covariances)
 
     def to_unconstrained(self) -> dict[str, Array]:
-        params = {"means": self._means, "mean_shifts": self._means_rest}
+        params = {"means": self._means.high, "mean_shifts": self._means.low}
+        covariances = self._covariances.high + self._covariances.low
         if not self.is_full:
-            return params | {"log_scales": jnp.log(self.covariances) / 2}
+            return params | {"log_scales": jnp.log(covariances) / 2}
         # Dividing each row by its diagonal entry leaves the rest of the factor free of units.
-        factor = jnp.linalg.cholesky(self.covariances)
+        factor = jnp.linalg.cholesky(covariances)
         scales = jnp.diagonal(factor, axis1=-2, axis2=-1)
         return params | {"log_scales": jnp.log(scales), "shears": jnp.tril(factor / scales[..., None], -1)}
 
@@ -218,8 +282,19 @@ class Gaussian(Emission):
             factor = jnp.where(diagonal, 1, jnp.tril(params["shears"])) * scales[..., None]
             covariances = einsum("...ik,...jk->...ij", factor, factor)
         means = params["means"] + params["mean_shifts"]
-        rest = lax.stop_gradient(params["mean_shifts"] - (means - params["means"]))
-        return self.evolve(_means=means, _means_rest=rest, covariances=covariances)
+        low = lax.stop_gradient(params["mean_shifts"] - (means - params["means"]))
+        return self.evolve(_means=Reals(means, low), _covariances=Reals.plain(covariances))
+
+    def roles(self) -> dict[str, np.ndarray]:
+        roles = super().roles()
+        roles["mean_shifts"][...] = Role.REDUNDANT
+        if self.is_full:
+            roles["shears"][..., ~np.tri(*self.event_shape, k=-1, dtype=bool)] = Role.REDUNDANT
+        return roles
+
+    def lower_bounds(self, params: dict[str, Array], limits: Limits) -> dict[str, np.ndarray]:
+        least = np.full(params["log_scales"].shape, np.log(limits.variance_floor) / 2)
+        return super().lower_bounds(params, limits) | {"log_scales": least}
 
     @property
     def support(self) -> str:

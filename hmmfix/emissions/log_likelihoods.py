@@ -1,9 +1,12 @@
 """Log-likelihoods that the user computed."""
 
+from typing import Self
+
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from hmmfix.emissions.base import Emission, Scorer
+from hmmfix.part import Layout, require_keys
 
 
 class LogLikelihoods(Emission):
@@ -13,6 +16,7 @@ class LogLikelihoods(Emission):
     """
 
     static = ("_num_states",)
+    saved_as = "log-likelihoods"
 
     def __init__(self, num_states: int) -> None:
         self._num_states = num_states
@@ -30,6 +34,14 @@ class LogLikelihoods(Emission):
 
     def scorer(self) -> Scorer:
         return lambda x: jnp.where(jnp.isnan(x), 0, x)
+
+    def to_layout(self) -> Layout:
+        return {"states": self._num_states}
+
+    @classmethod
+    def from_layout(cls, layout: Layout) -> Self:
+        require_keys(layout, "log-likelihoods", ["states"], [])
+        return cls(int(layout["states"]))
 
     @property
     def support(self) -> str:

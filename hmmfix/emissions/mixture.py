@@ -1,37 +1,43 @@
 """A mixture of Gaussians in each state."""
 
+import zlib
+from collections.abc import Collection
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from hmmfix import parameters
-from hmmfix.emissions.base import Emission, Limits, Scorer
+from hmmfix.emissions.base import Emission, Scorer, Weights
 from hmmfix.emissions.categorical import Categorical
 from hmmfix.emissions.gaussian import Gaussian
 from hmmfix.kernels.semirings import log_sum
+from hmmfix.kmeans import k_means, nearest
+from hmmfix.part import Layout, Limits, Units, require_keys
+from hmmfix.probabilities import Probabilities
 
 
 class GaussianMixture(Emission):
     """`weights[d, K]`, and `means` and `covariances` as for `Gaussian` with `[d, K]` in place of `[d]`."""
 
+    saved_as = "gaussian-mixture"
+    fit_names = {"gaussian-mixture": {}}
+    m_step_can_freeze = True
     choice: Categorical
     components: Gaussian
 
     def __init__(self, weights: Any, means: Any, covariances: Any) -> None:
         weights = parameters.as_real("weights", weights)
-        means, covariances = (
-            parameters.as_real("means", means),
-            parameters.as_real("covariances", covariances),
-        )
+        means = parameters.as_real("means", means)
+        covariances = parameters.as_real("covariances", covariances)
         if weights.ndim != 2 or not weights.shape == means.shape[:2] == covariances.shape[:2]:
             raise ValueError(
                 "weights, means and covariances must each start with the axes [states, components], "
                 f"but their shapes are {weights.shape}, {means.shape} and {covariances.shape}"
             )
-        probs, tail = parameters.store_probabilities("weights", weights)
-        self.choice = Categorical.assemble(probs=probs, _tail=tail, alphabet=None)
+        self.choice = Categorical.assemble(_probs=Probabilities.of("weights", weights))
         self.components = Gaussian(*(a.reshape(-1, *a.shape[2:]) for a in (means, covariances)))
 
     @property
@@ -40,11 +46,11 @@ class GaussianMixture(Emission):
 
     @property
     def means(self) -> Any:
-        return self.components.means.reshape(self.weights.shape + self.event_shape)
+        return self._by_state(self.components.means)
 
     @property
     def covariances(self) -> Array:
-        return self.components.covariances.reshape(self.weights.shape + self.components.covariances.shape[1:])
+        return self._by_state(self.components.covariances)
 
     @property
     def num_states(self) -> int:
@@ -53,6 +59,9 @@ class GaussianMixture(Emission):
     @property
     def event_shape(self) -> tuple[int, ...]:
         return self.components.event_shape
+
+    def _by_state(self, by_component: Any) -> Any:
+        return by_component.reshape(self.weights.shape + by_component.shape[1:])
 
     def joint_scorer(self) -> Scorer:
         """Return the function that gives log P(component, x given state), shaped `[K, d, n]`."""
@@ -73,30 +82,99 @@ class GaussianMixture(Emission):
         chosen = states * self.choice.num_symbols + self.choice.sample(choice_key, states)
         return self.components.sample(noise_key, chosen)
 
-    def statistics(self, x: Array, weights: Float[Array, "n d"]) -> tuple[Array, Any]:
-        shape, seen = self.weights.shape, weights.T * self.observed(x)[None]
-        shares = (jax.nn.softmax(self.joint_scorer()(x), 0) * seen[None]).swapaxes(0, 1)
-        moments = self.components.statistics(x, jax.lax.collapse(shares, 0, 2).T)
-        return shares.sum(-1), jax.tree.map(lambda sums: sums.reshape(*shape, *sums.shape[1:]), moments)
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        weights = self.choice.table.on_host()[..., None]
+        means, variances = map(self._by_state, self.components.moments())
+        mean = (weights * means).sum(1)
+        return mean, (weights * (variances + (means - mean[:, None]) ** 2)).sum(1)
 
-    def maximise(self, statistics: tuple[Array, Any], limits: Limits) -> Self:
-        counts, moments = statistics
-        moments = jax.tree.map(lambda sums: jax.lax.collapse(sums, 0, 2), moments)
+    def statistics(self, x: Array, weights: Weights) -> tuple[Array, PyTree]:
+        seen = weights.T * self.observed(x)[None]
+        shares = (jax.nn.softmax(self.joint_scorer()(x), 0) * seen[None]).swapaxes(0, 1)
+        return shares.sum(-1), self.components.statistics(x, jax.lax.collapse(shares, 0, 2).T)
+
+    def maximise(self, statistics: tuple[Array, PyTree], limits: Limits) -> Self:
         return self.evolve(
-            choice=self.choice.maximise(counts, Limits(smoothing=limits.smoothing)),
-            components=self.components.maximise(moments, limits),
+            choice=self.choice.maximise(statistics[0], Limits(smoothing=limits.smoothing)),
+            components=self.components.maximise(statistics[1], limits),
         )
 
     def log_prior(self, limits: Limits) -> Array:
         return self.choice.log_prior(Limits(smoothing=limits.smoothing))
 
-    def to_unconstrained(self) -> dict[str, Any]:
+    def centre(self) -> Array:
+        return self.components.centre()
+
+    @classmethod
+    def from_weights(cls, x: np.ndarray, weights: np.ndarray, components: int = 2) -> Self:  # type: ignore[override]
+        """Split each state's observations by k-means, seeded by the weights so that starts differ."""
+        rng, points = np.random.default_rng(zlib.crc32(weights.tobytes())), x.reshape(len(x), -1)
+        members = [nearest(points, k_means(rng, points, components, of_state, 2)) for of_state in weights.T]
+        # Soft edges keep a cluster of one value from starting as a spike.
+        shares = (np.eye(components)[np.transpose(members)] + 0.02) * weights[..., None]
+        fitted = Gaussian.from_weights(x, shares.reshape(len(x), -1))
+        sizes = shares.sum(0)
+        return cls.assemble(choice=Categorical(sizes / sizes.sum(1, keepdims=True)), components=fitted)
+
+    def options(self) -> dict[str, Any]:
+        return {"components": self.weights.shape[1]}
+
+    def is_degenerate(self, visits: Array, atoms: Array, limits: Limits) -> Array:
+        shares = visits[:, None] * self.weights
+        is_dead = (
+            (shares < 0.5) & (self.weights > 0) & (visits[:, None] >= 1) & ("weights" not in limits.frozen)
+        )
+        return is_dead.sum() + self.components.is_degenerate(shares.ravel(), atoms, limits)
+
+    def permuted(self, order: np.ndarray) -> Self:
+        components = np.arange(self.weights.size).reshape(self.weights.shape)[order].ravel()
+        return self.evolve(
+            choice=self.choice.permuted(order), components=self.components.permuted(components)
+        )
+
+    def units_of(self, values: np.ndarray) -> Units:
+        return self.components.units_of(values)
+
+    def rescaled(self, units: Units) -> Self:
+        return self.evolve(components=self.components.rescaled(units))
+
+    def check(self) -> None:
+        self.components.check()
+
+    def parameter_names(self) -> tuple[str, ...]:
+        return ("weights", "means", "covariances")
+
+    def replaced(self, names: Collection[str], other: Self) -> Self:
+        choice = (other if "weights" in names else self).choice
+        return self.evolve(choice=choice, components=self.components.replaced(names, other.components))
+
+    def to_unconstrained(self) -> dict[str, PyTree]:
         return {"weights": self.choice.to_unconstrained(), "components": self.components.to_unconstrained()}
 
-    def from_unconstrained(self, params: dict[str, Any]) -> Self:
+    def from_unconstrained(self, params: dict[str, PyTree]) -> Self:
         return self.evolve(
             choice=self.choice.from_unconstrained(params["weights"]),
             components=self.components.from_unconstrained(params["components"]),
+        )
+
+    def roles(self) -> dict[str, PyTree]:
+        return {"weights": self.choice.roles(), "components": self.components.roles()}
+
+    def lower_bounds(self, params: dict[str, PyTree], limits: Limits) -> dict[str, PyTree]:
+        of_components = self.components.lower_bounds(params["components"], limits)
+        return super().lower_bounds(params, limits) | {"components": of_components}
+
+    def to_layout(self) -> Layout:
+        layout = self.components.to_layout()
+        by_state = {key: self._by_state(layout[key]) for key in ("means", "covariances")}
+        return by_state | self.choice.table.to_layout("weights")
+
+    @classmethod
+    def from_layout(cls, layout: Layout) -> Self:
+        require_keys(layout, "gaussian-mixture", ["weights", "means", "covariances"], ["log_weights"])
+        checked = cls(layout["weights"], layout["means"], layout["covariances"])
+        return checked.evolve(
+            choice=Categorical.assemble(_probs=Probabilities.from_layout(layout, "weights"))
         )
 
     @property

@@ -8,8 +8,9 @@ from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
 
 from hmmfix import parameters
-from hmmfix.emissions.base import column_sums, ratio
+from hmmfix.emissions.columns import column_sums
 from hmmfix.kernels.semirings import einsum
+from hmmfix.parameters import ratio
 
 # A floor also rises to what float64 moments about zero, and a float32 matrix, can resolve.
 _OF_SQUARED_MEAN = 1e-3

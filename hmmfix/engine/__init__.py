@@ -8,10 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from hmmfix import backend, memory
-from hmmfix.batch import Batch, Group, as_batch
+from hmmfix.data import covariates as regressors
+from hmmfix.data.batch import Batch, Group
+from hmmfix.data.layout import as_batch
 from hmmfix.engine import autodiff, device, mesh, strategy
+from hmmfix.engine.executor import TileFunction
 from hmmfix.engine.host import Host
+from hmmfix.engine.statistics import Statistics
 from hmmfix.engine.tile import Result, Rows, Verb
+from hmmfix.engine.verbs import Score
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
 
@@ -28,7 +33,7 @@ class Answer(NamedTuple):
 
     @property
     def log_likelihood(self) -> Any:
-        return self.batch.per_sequence([r.log_likelihood.astype(self.dtype) for r in self.results])
+        return self._totals(*[result.log_likelihood for result in self.results])
 
     @property
     def by_step(self) -> Any:
@@ -36,22 +41,34 @@ class Answer(NamedTuple):
 
     @property
     def by_row(self) -> Any:
-        return jax.tree.map(lambda *parts: self.batch.per_sequence(parts), *[r.by_row for r in self.results])
+        return jax.tree.map(self._totals, *[result.by_row for result in self.results])
+
+    def _totals(self, *parts: Any) -> Any:
+        """Sums over a sequence stay float64 for NumPy's users: float32 would round a genome's by many nats."""
+        if self.batch.wants_jax:
+            parts = tuple(part.astype(self.dtype) for part in parts)
+        return self.batch.per_sequence(parts)
 
 
-def read(model: HMM, obs: Any, lengths: Any = None) -> Batch:
-    """Read observations for a model."""
+def read(
+    model: HMM, obs: Any, lengths: Any = None, covariates: Any = None, transition_covariates: Any = None
+) -> Batch:
+    """Read observations for a model, with their lags and covariates beside them."""
     if not isinstance(model, HMM):
         raise TypeError(f"the model must be an hmmfix.HMM, not {type(model).__name__}")
     if model.initial.ndim != 1:
         raise ValueError("this is a stack of models: map the call over it with jax.vmap")
     model.memo("checked", model.require_distributions)
     batch = as_batch(obs, lengths, model.emission)
-    if model.is_time_varying and len(model.transition) < batch.longest - 1:
+    if (moves := model.dynamics.num_moves) and moves < batch.longest - 1:
         raise ValueError(
             f"a sequence has {batch.longest} steps, which takes {batch.longest - 1} transition matrices, "
-            f"but the model has {len(model.transition)}"
+            f"but the model has {moves}"
         )
+    if model.emission.regressors.width or covariates is not None:
+        batch = regressors.of_emission(batch, model.emission.regressors, covariates)
+    if model.dynamics.regressors.width or transition_covariates is not None:
+        batch = regressors.of_transition(batch, model.dynamics.regressors, transition_covariates)
     return batch
 
 
@@ -82,6 +99,22 @@ def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[Any]) -> Answer
     return Answer(batch, results, model.dtype)
 
 
+def map_each(function: TileFunction, tasks: Sequence[tuple[Any, Rows]], size: int) -> list[Result]:
+    """Run concrete rows, each set with parameters of its own, in tiles of `size` rows."""
+    return (_HOST.map_each if backend.on_cpu() else device.map_each)(function, tasks, size)
+
+
+def expected_statistics(verb: Verb, model: HMM, batch: Batch) -> tuple[Any, Statistics]:
+    """The E-step of one model, with all safeguards. Return the total log-likelihood too."""
+    results = run(verb, model, batch).results
+    of_groups = [(r.log_likelihood.sum(), Statistics(r.first.sum(0), *r.totals)) for r in results]
+    return jax.tree.map(lambda *parts: sum(parts[1:], parts[0]), *of_groups)
+
+
+def total_log_likelihood(model: HMM, batch: Batch) -> float:
+    return float(sum(result.log_likelihood.sum() for result in run(Score(), model, batch).results))
+
+
 def _run_traced(verb: Verb, model: HMM, rows: Rows) -> Result:
     if not verb.exact:
         return _solve_staged(verb, model, rows)
@@ -90,7 +123,7 @@ def _run_traced(verb: Verb, model: HMM, rows: Rows) -> Result:
 
 
 def _raise_for_invalid(model: HMM, group: Group, row: int) -> None:
-    values = np.asarray(group.values)[row, : group.lengths[row]]
+    values = model.split(np.asarray(group.values)[row, : group.lengths[row]])[0]
     with backend.eagerly():
         position = int(model.emission.invalid(jnp.asarray(values)).argmax())
     raise ValueError(

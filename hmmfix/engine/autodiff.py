@@ -1,7 +1,7 @@
 """Exact verbs under `jit`, `vmap` and `grad`.
 
 They use float64 within a scope, which JAX's transformations would leave, and they choose a strategy with
-`lax.cond`, which `vmap` would turn into running every strategy. So both transformations get rules of their own.
+`lax.cond`, which `vmap` would turn into running them all. So both transformations get rules of their own.
 """
 
 import functools
@@ -15,9 +15,10 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from hmmfix import parameters
-from hmmfix.engine import mesh, strategy
+from hmmfix import parameters, part
+from hmmfix.engine import float64, mesh, strategy
 from hmmfix.engine.staged import Staged
+from hmmfix.engine.statistics import Statistics
 from hmmfix.engine.tile import Job, Result, Rows, Verb
 from hmmfix.engine.verbs import Gradient
 from hmmfix.kernels.semirings import LogSum, MaxPlus, Scaled, Semiring
@@ -33,8 +34,7 @@ def _sealed(function: Callable[[HMM, Any], Any], by_rows: bool) -> Callable[[HMM
 
     @custom_vmap
     def sealed(model: HMM, rows: Any) -> Any:
-        with jax.enable_x64(True):
-            return function(model, rows)
+        return float64.call(function, model, rows)
 
     @sealed.def_vmap
     def batched(size: int, is_batched: Any, model: HMM, rows: Any) -> Any:
@@ -113,10 +113,8 @@ def _by_counts(model: HMM, rows: Rows, weights: Any, by_obs: bool) -> tuple[HMM,
     """The likelihood's gradient by a log-parameter is an expected count, so no scan is differentiated."""
     solve = functools.partial(strategy.solve, Staged(), Gradient(by_obs))
     result = mesh.share(solve, model, rows._replace(by_row=weights))
-    transition_counts, by_emission = result.totals
-    initial_counts = jnp.sum(result.first * weights.astype(jnp.float64)[:, None], 0)
-    _, pull_back = jax.vjp(lambda m: (m.log_initial, m.log_transition), parameters.cast(model, jnp.float64))
-    return pull_back((initial_counts, transition_counts))[0].evolve(emission=by_emission), result.by_step
+    found = Statistics(jnp.sum(result.first * weights.astype(jnp.float64)[:, None], 0), *result.totals)
+    return jax.grad(found.surrogate)(part.at_precision(model, jnp.float64)), result.by_step
 
 
 def _by_autodiff(verb: Verb, model: HMM, rows: Rows, cotangents: list[Any], by_obs: bool) -> tuple[HMM, Any]:
@@ -134,7 +132,7 @@ def _by_autodiff(verb: Verb, model: HMM, rows: Rows, cotangents: list[Any], by_o
             ]
             return sum(terms, jnp.float64(0)), jnp.isnan(result.log_likelihood).any()
 
-        wide = parameters.cast(model, jnp.float64)
+        wide = part.at_precision(model, jnp.float64)
         return jax.grad(inner_product, (0, 1), has_aux=True)(wide, rows.values if by_obs else None)
 
     double = np.dtype(np.float64)
@@ -150,11 +148,15 @@ def _backward(verb: Verb, by_obs: bool, model: HMM, rows: Rows, rest: Any, cotan
     def run(model: HMM, inputs: Any) -> Any:
         given, rest, (by_likelihood, *others) = inputs
         rows = _joined(given, rest)
-        if by_likelihood is not None and not verb.maximises and all(other is None for other in others):
+        is_likelihood = by_likelihood is not None and not verb.maximises and all(c is None for c in others)
+        # Expected counts say nothing of the derivative by a transition's covariates.
+        if is_likelihood and not (by_obs and model.dynamics.regressors.width):
             by_model, by_values = _by_counts(model, rows, by_likelihood, by_obs)
         else:
             by_model, by_values = _by_autodiff(verb, model, rows, [by_likelihood, *others], by_obs)
-        invalid = model.emission.clean(rows.values, rows.lengths)[1].any(1) | rows.has_bad_length
+        invalid = (
+            model.emission.clean(model.split(rows.values)[0], rows.lengths)[1].any(1) | rows.has_bad_length
+        )
         used = [(c != 0).any(tuple(range(1, c.ndim))) for c in (by_likelihood, *others) if c is not None]
         spoiled = (invalid & functools.reduce(jnp.logical_or, used)).any()
 

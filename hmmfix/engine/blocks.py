@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from hmmfix.engine import transfer
+from hmmfix.engine import cutting, transfer
 from hmmfix.engine.plan import Blocks
 from hmmfix.engine.tile import Job, Result, Rows
 from hmmfix.engine.verbs import Score
@@ -34,7 +34,7 @@ def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blo
     xp, d = executor.xp, model.num_states
     count, steps = rows.values.shape[:2]
     pieces = -(-steps // blocks.length)
-    cut = _cut(xp, rows, pieces, blocks.length)
+    cut = cutting.cut(rows, blocks.length)
     in_use = cut.lengths.reshape(count, pieces) > 0
     start = xp.full((count, d), np.nan) if rows.before is None else rows.before
     tolerance = 1e-5 if model.dtype == np.float32 else 1e-12
@@ -110,15 +110,6 @@ def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blo
         last,
         end,
         parts.invalid.any(1),
-    )
-
-
-def _cut(xp: Any, rows: Rows, pieces: int, length: int) -> Rows:
-    rows = rows.padded(len(rows.lengths), pieces * length)
-    values, by_step = jax.tree.map(lambda a: a.reshape(-1, length, *a.shape[2:]), (rows.values, rows.by_step))
-    lengths = xp.clip(rows.lengths[:, None] - length * xp.arange(pieces, dtype=np.int32)[None], 0, length)
-    return Rows(
-        values, lengths.ravel(), by_step, jax.tree.map(lambda a: xp.repeat(a, pieces, 0), rows.by_row)
     )
 
 

@@ -1,6 +1,7 @@
 """Running a verb on concrete values on an accelerator or a mesh, with each strategy a program of its own."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,7 +10,8 @@ from jax import lax
 
 from hmmfix import backend
 from hmmfix.engine import mesh, strategy
-from hmmfix.engine.staged import Staged
+from hmmfix.engine.executor import TileFunction
+from hmmfix.engine.staged import Staged, pad_rows
 from hmmfix.engine.tile import Result, Rows, Verb
 from hmmfix.model import HMM
 from hmmfix.sizes import padded_length, round_up
@@ -27,6 +29,16 @@ def _cut(by_step: Any, count: int, extra: int) -> Any:
     return jax.tree.map(lambda a: lax.slice_in_dim(a[:count], 0, a.shape[1] - extra, axis=1), by_step)
 
 
+_map_each = jax.jit(Staged().map_each, static_argnums=(0, 2))
+
+
+def map_each(function: TileFunction, tasks: Sequence[tuple[Any, Rows]], size: int) -> list[Result]:
+    """Run `Staged.map_each` on concrete values, a task at a time so that one program serves them all."""
+    with backend.eagerly():
+        found = [_map_each(function, [(given, pad_rows(rows, size))], size)[0] for given, rows in tasks]
+    return [result.first_rows(len(tasks[0][1].lengths)) for result in jax.device_get(found)]
+
+
 def solve(verb: Verb, model: HMM, rows: Rows) -> Result:
     """Pad to one of a few shapes, and fetch only the small results."""
     count, steps = rows.values.shape[:2]
@@ -42,5 +54,4 @@ def solve(verb: Verb, model: HMM, rows: Rows) -> Result:
             small = jax.device_get(result._replace(by_step=None))
             if strategy.is_settled(small):
                 break
-    by_row = jax.tree.map(lambda array: array[:count], small._replace(totals=None))
-    return by_row._replace(by_step=by_step, totals=small.totals)
+    return small.first_rows(count)._replace(by_step=by_step)

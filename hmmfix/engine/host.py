@@ -1,6 +1,6 @@
 """Running tiles from Python, on every CPU core, with NumPy between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from hmmfix import backend, memory
 from hmmfix.engine import plan
-from hmmfix.engine.programs import STEP, TOTAL, Signature, flatten, program_for
+from hmmfix.engine.executor import TileFunction
+from hmmfix.engine.programs import STEP, TOTAL, Program, Signature, flatten, program_for
 from hmmfix.engine.tile import Job, Result, Rows
 from hmmfix.model import HMM
 
@@ -26,7 +27,7 @@ class Host:
         count, steps = rows.values.shape[:2]
         work = plan.work(job, model)
         # The guard needs a long run to show that what it dropped stays harmless.
-        can_flow = job.verb.flows and not (model.is_time_varying or job.semiring.guarded)
+        can_flow = job.verb.flows and not (model.dynamics.num_moves or job.semiring.guarded)
         if can_flow and (shape := plan.flowing_tile(work, rows.lengths, steps)):
             return _flow(job, model, rows, *shape)
         paths, padded = plan.host_tile(work, count, steps, takes_beliefs=not job.verb.exact)
@@ -35,29 +36,13 @@ class Host:
         program = program_for(job, model_layout, layout, paths, padded)
         if count <= paths:
             return program.result([output.copy() for output in program.run(parameters, inputs)])
+        return _run_in_tiles(program, [(parameters, inputs)])[0]
 
-        def allocate(output: Any, extent: str) -> np.ndarray:
-            if extent == TOTAL:
-                return np.zeros(output.shape, output.dtype)
-            leading = (count, program.length(output, steps)) if extent == STEP else (count,)
-            return _empty(leading + output.shape[len(leading) :], output.dtype)
-
-        def fill(start: int) -> list[tuple[np.ndarray, np.ndarray]]:
-            totals = []
-            outputs = program.run(parameters, [array[start : start + paths] for array in inputs])
-            for target, output, extent in zip(whole, outputs, program.extents, strict=True):
-                if extent == TOTAL:
-                    totals.append((target, output))
-                else:
-                    target[start : start + paths] = output
-            return totals
-
-        whole = list(map(allocate, program.outputs, program.extents))
-        # Totals are added here, in order, so that they do not depend on which thread finishes first.
-        for totals in _POOL.map(fill, range(0, count, paths)):
-            for target, output in totals:
-                target += output
-        return program.result(whole)
+    def map_each(self, function: TileFunction, tasks: Sequence[tuple[Any, Rows]], size: int) -> list[Result]:
+        flat = [(flatten(parameters), flatten(rows)) for parameters, rows in tasks]
+        (_, of_parameters), (_, of_rows) = flat[0]
+        program = program_for(function, of_parameters, of_rows, size, tasks[0][1].values.shape[1])
+        return _run_in_tiles(program, [(parameters[0], rows[0]) for parameters, rows in flat])
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run a jitted function now, even while the caller is being traced."""
@@ -88,6 +73,37 @@ class Host:
         return result
 
 
+def _run_in_tiles(program: Program, tasks: list[tuple[list[Any], list[np.ndarray]]]) -> list[Result]:
+    """Share the tiles of all tasks, each flat parameters and rows of one shape, among the threads."""
+    (count, steps), size = tasks[0][1][0].shape[:2], program.paths
+
+    def allocate(output: Any, extent: str) -> np.ndarray:
+        if extent == TOTAL:
+            return np.zeros(output.shape, output.dtype)
+        leading = (count, program.length(output, steps)) if extent == STEP else (count,)
+        return _empty(leading + output.shape[len(leading) :], output.dtype)
+
+    def fill(tile: tuple[int, int]) -> list[tuple[np.ndarray, np.ndarray]]:
+        task, start = tile
+        (parameters, inputs), totals = tasks[task], []
+        outputs = program.run(parameters, [array[start : start + size] for array in inputs])
+        for target, output, extent in zip(wholes[task], outputs, program.extents, strict=True):
+            if extent == TOTAL:
+                totals.append((target, output))
+            else:
+                target[start : start + size] = output
+        return totals
+
+    wholes = [list(map(allocate, program.outputs, program.extents)) for _ in tasks]
+    tiles = [(task, start) for task in range(len(tasks)) for start in range(0, count, size)]
+    backend.claim()  # A forked process would wait for ever on the pool.
+    # Totals are added here, in order, so that they do not depend on which thread finishes first.
+    for totals in (_POOL.map if len(tiles) > 1 else map)(fill, tiles):
+        for target, output in totals:
+            target += output
+    return list(map(program.result, wholes))
+
+
 def _flow(job: Job, model: HMM, rows: Rows, paths: int, steps: int) -> Result:
     """Run a forward verb in tiles that are wide and short, each starting where the one before it ended."""
     (count, length), states = rows.values.shape[:2], model.num_states
@@ -113,6 +129,7 @@ def _flow(job: Job, model: HMM, rows: Rows, paths: int, steps: int) -> Result:
             invalid[part] |= result.invalid
             ends[part] = result.end
 
+    backend.claim()
     list(_POOL.map(fill, range(0, count, paths)))
     return Result(totals, by_step, end=ends if job.edges else None, invalid=invalid)
 

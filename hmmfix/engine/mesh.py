@@ -39,7 +39,4 @@ def share(solve: Callable[[HMM, Rows], Result], model: HMM, rows: Rows) -> Resul
     )
     devices = math.prod(jax.sharding.get_abstract_mesh().shape[name] for name in axes)
     by_step, result = run(model, pad_rows(rows, devices))
-    kept = jax.tree.map(
-        lambda array: array[: len(rows.lengths)], result._replace(by_step=by_step, totals=None)
-    )
-    return kept._replace(totals=result.totals)
+    return result._replace(by_step=by_step).first_rows(len(rows.lengths))

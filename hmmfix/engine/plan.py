@@ -1,7 +1,6 @@
 """Choosing the sizes of tiles and blocks. The constants come from the benchmark's grid."""
 
 import functools
-import math
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -30,7 +29,7 @@ _MOST_TO_TRANSFER = 24
 
 def fuse(semiring: A, model: HMM) -> A:
     """Return the semiring with its recurrences as GPU kernels, if this model can have them."""
-    can_fuse = fused.is_available(model.num_states) and not model.is_time_varying
+    can_fuse = fused.is_available(model.num_states) and model.dynamics.has_one_matrix
     return replace(semiring, fused=True) if can_fuse else semiring
 
 
@@ -50,7 +49,7 @@ class Work(NamedTuple):
 
 def work(job: Job, model: HMM) -> Work:
     def measure() -> Work:
-        columns = math.prod(model.emission.event_shape)
+        columns = model.num_columns
         # Around a kernel, the densities and the beliefs of all steps are held at once.
         width = job.verb.stored_width(model) + columns + job.semiring.fused * (2 + columns) * model.num_states
         return Work(model.num_states, width * np.dtype(job.semiring.dtype).itemsize)

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from hmmfix import backend
-from hmmfix.engine.tile import Job, Result
+from hmmfix.engine.executor import TileFunction
+from hmmfix.engine.tile import Result
 from hmmfix.sizes import pad_axes
 
 ROW, STEP, TOTAL = "row", "step", "total"
@@ -45,7 +46,7 @@ def _extents(tree: Any, **special: str) -> list[str]:
 class Program:
     """A job compiled for one shape of tile. It takes and gives flat lists of arrays."""
 
-    def __init__(self, job: Job, model: Signature, rows: Signature) -> None:
+    def __init__(self, job: TileFunction, model: Signature, rows: Signature) -> None:
         self._shapes = [shape for shape, _ in rows.leaves]
         self.paths, self.steps = self._shapes[0][:2]
 
@@ -60,7 +61,7 @@ class Program:
         with backend.eagerly(), jax.set_mesh(None), jax.numpy_dtype_promotion("standard"):
             lowered = jax.jit(tile).lower(model.abstract(), rows.abstract())
             try:
-                self._compiled = lowered.compile(_FOR_TOTALS if job.verb.has_totals else _OPTIONS)
+                self._compiled = lowered.compile(_FOR_TOTALS if job.has_totals else _OPTIONS)
             except jax.errors.JaxRuntimeError:  # XLA's options come and go, and these only add speed.
                 self._compiled = lowered.compile()
 
@@ -87,8 +88,9 @@ class Program:
         return jax.tree.unflatten(self._structure, outputs)
 
 
-@functools.lru_cache(maxsize=512)
-def _compile(job: Job, model: Signature, rows: Signature, _precision: Any) -> Program:
+# Each program holds a hundred or more memory mappings, and Linux ends a process at 65,530.
+@functools.lru_cache(maxsize=192)
+def _compile(job: TileFunction, model: Signature, rows: Signature, _precision: Any) -> Program:
     return Program(job, model, rows)
 
 
@@ -102,6 +104,6 @@ def _tiled(rows: Signature, paths: int, steps: int) -> Signature:
     return Signature(rows.structure, tuple(leaves))
 
 
-def program_for(job: Job, model: Signature, rows: Signature, paths: int, steps: int) -> Program:
+def program_for(job: TileFunction, model: Signature, rows: Signature, paths: int, steps: int) -> Program:
     """Return the program for tiles of `paths` x `steps` cut from such rows."""
     return _compile(job, model, _tiled(rows, paths, steps), jax.default_matmul_precision.value)

@@ -1,6 +1,6 @@
 """Running tiles inside one XLA program: under a user's `jit`, `vmap` or `grad`, and on accelerators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from hmmfix.engine import plan
+from hmmfix.engine.executor import TileFunction
 from hmmfix.engine.tile import Job, Result, Rows
 from hmmfix.model import HMM
 
-_run_tile = jax.jit(Job.__call__, static_argnums=0)
+_run_tile = jax.jit(lambda function, parameters, rows: function(parameters, rows), static_argnums=0)
 
 
 def _zeros(shapes: Any) -> Any:
@@ -22,6 +23,21 @@ def pad_rows(rows: Rows, multiple: int) -> Rows:
     """Add empty rows until their number is a multiple of this one."""
     count, steps = rows.values.shape[:2]
     return rows.padded(count + -count % multiple, steps)
+
+
+def run_in_tiles(function: TileFunction, size: int, parameters: Any, rows: Rows) -> Result:
+    if (count := len(rows.lengths)) <= size:
+        return _run_tile(function, parameters, rows)
+
+    def run(totals: Any, tile: Rows) -> tuple[Any, Result]:
+        result = _run_tile(function, parameters, tile)
+        return jax.tree.map(jnp.add, totals, result.totals), result._replace(totals=None)
+
+    tiles = jax.tree.map(lambda array: array.reshape(-1, size, *array.shape[1:]), pad_rows(rows, size))
+    shapes = _run_tile.eval_shape(function, parameters, jax.tree.map(lambda array: array[0], tiles))
+    totals, results = lax.scan(run, _zeros(shapes.totals), tiles)
+    joined = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], results)
+    return joined._replace(totals=totals)
 
 
 class Staged:
@@ -35,19 +51,10 @@ class Staged:
         if extra := 1 if steps == 0 else -steps % 32 if job.verb.has_totals and steps > 128 else 0:
             result = self.map(job, model, rows.padded(count, steps + extra))
             return result._replace(by_step=jax.tree.map(lambda array: array[:, :-extra], result.by_step))
-        paths = plan.tile_paths(plan.work(job, model), count, steps, threads=1)
-        if count <= paths:
-            return _run_tile(job, model, rows)
+        return run_in_tiles(job, plan.tile_paths(plan.work(job, model), count, steps, threads=1), model, rows)
 
-        def run(totals: Any, tile: Rows) -> Any:
-            result = _run_tile(job, model, tile)
-            return jax.tree.map(jnp.add, totals, result.totals), result._replace(totals=None)
-
-        tiles = jax.tree.map(lambda array: array.reshape(-1, paths, *array.shape[1:]), pad_rows(rows, paths))
-        shapes = _run_tile.eval_shape(job, model, jax.tree.map(lambda array: array[0], tiles))
-        totals, results = lax.scan(run, _zeros(shapes.totals), tiles)
-        joined = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], results)
-        return joined._replace(totals=totals)
+    def map_each(self, function: TileFunction, tasks: Sequence[tuple[Any, Rows]], size: int) -> list[Result]:
+        return [run_in_tiles(function, size, parameters, rows) for parameters, rows in tasks]
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)

@@ -4,13 +4,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from hmmfix import parameters
-from hmmfix.backend import on_cpu
+from hmmfix.backend import eagerly, on_cpu
 from hmmfix.engine import plan
 from hmmfix.engine.blocks import solve_in_blocks
+from hmmfix.engine.executor import Executor
 from hmmfix.engine.tile import Job, Result, Rows, Verb
 from hmmfix.kernels.semirings import LogSum, MaxPlus, Scaled, Semiring
 from hmmfix.model import HMM
@@ -31,37 +30,39 @@ class Strategy(NamedTuple):
     applies: Any = True
 
 
+def _lower_bound(model: HMM) -> Any:
+    if is_traced(model.dynamics):
+        return model.dynamics.lower_bound()
+    with eagerly():
+        return model.memo("lower bound", lambda: np.asarray(model.dynamics.lower_bound()))
+
+
 def is_dense(model: HMM, semiring: Scaled) -> Any:
     """Tell whether every transition is large enough for this semiring to need no guard."""
-    if is_traced(model.transition):
-        return jnp.min(model.transition).astype(jnp.float64) >= semiring.dense
-    least = model.memo("least transition", lambda: parameters.on_host(*model.stored_transition).min())
-    return least >= semiring.dense
+    return _lower_bound(model).min().astype(np.float64) >= semiring.dense
 
 
 def _overlap(transition: Any) -> Any:
     """Doeblin's coefficient: the share of the past that one step is sure to erase."""
-    return transition.min(-2).sum(-1).min()
+    return transition.min(0).sum()
 
 
 def forgets_quickly(model: HMM) -> bool:
     def measure() -> bool:
-        power = np.asarray(model.transition)
+        power = _lower_bound(model)
         # A sparse chain can forget quickly although no single step shows it.
         for steps in (1, 2, 4, 8, 16):
             if _overlap(power) >= steps * _FORGETS:
                 return True
-            if model.is_time_varying:
-                break
             power = power @ power
         return False
 
     return model.memo("forgets quickly", measure)
 
 
-def _forgets_at_last(model: HMM) -> Any:
-    """Tell whether the chain is primitive: neither periodic, nor with a state that it leaves for good."""
-    reach = (jnp if is_traced(model.transition) else np).asarray(model.transition) > 0
+def _is_primitive(model: HMM) -> Any:
+    """Tell whether the chain forgets at last: it is not periodic, and leaves no state for good."""
+    reach = _lower_bound(model) > 0
     for _ in range(2 * model.num_states.bit_length()):
         reach = reach @ reach
     return reach.all()
@@ -77,7 +78,7 @@ def strategies(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -
 
 
 def _exact_strategies(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Strategy]:
-    d, can_cut = model.num_states, not (model.is_time_varying or verb.in_one_piece)
+    d, can_cut = model.num_states, not (model.dynamics.num_moves or verb.in_one_piece)
     short_blocks, long_blocks = (
         plan.blocks(paths, steps, d, slow) if can_cut else None for slow in (False, True)
     )
@@ -101,21 +102,21 @@ def _exact_strategies(verb: Verb, model: HMM, paths: int, steps: int, concrete: 
     else:
         # Each strategy of a traced model is compiled whether it is used or not, so there are fewer.
         plain = Scaled(model.dtype)
-        is_mixed = is_short or _overlap(model.transition) >= _FORGETS
+        least = _lower_bound(model)
+        is_mixed = is_short or _overlap(least) >= _FORGETS
         # With many states, some entry of each column is small, so one step shows too little.
-        if not is_short and 64 < d < paths * steps // 64 and not model.is_time_varying:
-            is_mixed |= _overlap(model.transition @ model.transition) >= 2 * _FORGETS
+        if not is_short and 64 < d < paths * steps // 64:
+            is_mixed |= _overlap(least @ least) >= 2 * _FORGETS
         yield Strategy(plain, short_blocks, is_dense(model, plain) & is_mixed)
     # The guard vouches for a block only if the states that it may have dropped fall further behind in it.
     exact_blocks = long_blocks if wide.guarded or not long_blocks else short_blocks
-    can_transfer = (
-        long_blocks and not verb.is_random and plan.transfers_pay(paths, d) and (concrete or d <= 4)
-    )
+    is_repeatable = model.dynamics.is_constant and not verb.is_random
+    can_transfer = long_blocks and is_repeatable and plan.transfers_pay(paths, d) and (concrete or d <= 4)
     # Transfer matrices cost d sweeps, so a few passes from a guess go first if that may be cheaper.
     if long_blocks and not can_transfer:
         yield Strategy(wide, long_blocks)
     elif long_blocks and d > (2 if on_cpu() else 8):
-        may_settle = _forgets_at_last(model)
+        may_settle = _is_primitive(model)
         if not concrete or may_settle:
             yield Strategy(wide, long_blocks._replace(most_passes=d - 1), may_settle)
     if exact_blocks and can_transfer:
@@ -125,7 +126,7 @@ def _exact_strategies(verb: Verb, model: HMM, paths: int, steps: int, concrete: 
         yield Strategy(LogSum(_DOUBLE))
 
 
-def attempt(executor: Any, verb: Verb, model: HMM, strategy: Strategy, rows: Rows) -> Result:
+def attempt(executor: Executor, verb: Verb, model: HMM, strategy: Strategy, rows: Rows) -> Result:
     job = Job(verb, strategy.semiring)
     if strategy.blocks:
         return solve_in_blocks(executor, job, model, rows, strategy.blocks)
@@ -137,10 +138,12 @@ def is_settled(result: Result) -> bool:
     return result.log_likelihood is None or not np.count_nonzero(np.isnan(result.log_likelihood))
 
 
-def solve(executor: Any, verb: Verb, model: HMM, rows: Rows) -> Result:
+def solve(executor: Executor, verb: Verb, model: HMM, rows: Rows) -> Result:
     """Run a verb so that every row's answer keeps the accuracy promise. Exact verbs need x64 to be on."""
     (paths, steps), concrete = rows.values.shape[:2], executor.xp is np
-    if concrete and steps <= _SHORT:  # These do not depend on the shape, and a tiny call feels them.
+    if concrete and steps <= _SHORT:
+        # Cached: for short sequences the strategies do not depend on the shape, and listing them would
+        # dominate a small call.
         ways = model.memo(verb, lambda: list(strategies(verb, model, 1, _SHORT, True)))
     else:
         ways = list(strategies(verb, model, paths, steps, concrete))

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from hmmfix import parameters
+from hmmfix import parameters, part
 from hmmfix.backend import on_cpu
-from hmmfix.emissions import Categorical, Emission
+from hmmfix.emissions import Emission
 from hmmfix.kernels.semirings import COARSE_LOG_DENSITY, Scaled, Semiring
 from hmmfix.kernels.sweep import Chain, Evidence, Swept, step_numbers, sweep
 from hmmfix.model import HMM
@@ -58,6 +58,11 @@ class Result(NamedTuple):
     end: Any = None  # [n, d], the log of the belief one step later
     invalid: Any = None  # [n], whether the row has a value outside the model's support
 
+    def first_rows(self, count: int) -> "Result":
+        """Drop the rows that were added as padding."""
+        kept = jax.tree.map(lambda array: array[:count], self._replace(totals=None))
+        return kept._replace(totals=self.totals)
+
 
 @dataclass(frozen=True)
 class Verb:
@@ -87,9 +92,8 @@ class Verb:
         return self.output_width(model)
 
 
-def _clean(emission: Emission, rows: Rows) -> tuple[Array, Array]:
+def _clean(emission: Emission, values: Array, lengths: Array) -> tuple[Array, Array]:
     """Return time-major observations, missing where they are padding or invalid, and the invalid rows."""
-    values, lengths = rows.values, rows.lengths
     if values.size <= _TINY and on_cpu():
         # XLA spares a program the hand-over to another thread if it counts few operations in it, and it
         # counts the body of a loop once.
@@ -108,22 +112,22 @@ class Tile:
     def __init__(self, model: HMM, rows: Rows, semiring: Semiring) -> None:
         self.rows, self.dtype = rows, model.dtype
         self.semiring = semiring.laid_out(model.num_states, len(rows.lengths))
-        self.model: HMM = parameters.cast(model, semiring.dtype)
-        self.obs, self.invalid = _clean(self.model.emission, rows)
-
-    def _numbers(self, probabilities: Array, tail: Array) -> Array:
-        if not isinstance(self.semiring, Scaled):
-            return parameters.log_with_tail(probabilities, tail)
-        return parameters.with_tail(probabilities, tail)
+        self.model = part.at_precision(model, semiring.dtype)
+        values, self._covariates = model.split(rows.values)
+        self.obs, self.invalid = _clean(self.model.emission, values, rows.lengths)
 
     @cached_property
     def chain(self) -> Chain:
-        return Chain(self.semiring, self._numbers(*self.model.stored_transition), self._evidence())
+        covariates = self._covariates
+        if covariates is not None:
+            active = jnp.arange(covariates.shape[1], dtype=jnp.int32)[None] < self.rows.lengths[:, None]
+            covariates = jnp.where(active[..., None], covariates, 0).swapaxes(0, 1)
+        return Chain(self.model.dynamics.moves(self.semiring, covariates), self._evidence())
 
     def _evidence(self) -> Any:
         semiring, emission = self.semiring, self.model.emission
-        if type(emission) is Categorical:
-            table = jnp.pad(self._numbers(*emission.stored).T, ((1, 0), (0, 0)), constant_values=semiring.one)
+        if (symbols := emission.as_categorical()) is not None:
+            table = jnp.pad(semiring.numbers(symbols.table).T, ((1, 0), (0, 0)), constant_values=semiring.one)
             return lambda x: Evidence(semiring.rows(table, x + 1), 0.0, emission.observed(x))
         score = emission.scorer()
 
@@ -144,8 +148,8 @@ class Tile:
 
     def sweep(self, **options: Any) -> Swept:
         """Sweep from where each row starts."""
-        initial = self._numbers(*self.model.stored_initial)
-        start = jnp.broadcast_to(initial, (len(self.rows.lengths), len(initial)))
+        initial = self.chain.moves.first(self.semiring.numbers(self.model.initial_law))
+        start = jnp.broadcast_to(initial, (len(self.rows.lengths), self.model.num_states))
         if (before := self.rows.before) is not None:
             start = jnp.where(jnp.isnan(before), start, self.semiring.from_log(before))
         return sweep(self.chain, self.semiring.arrange(start), self.obs, self.rows.lengths, **options)
@@ -202,6 +206,10 @@ class Job(NamedTuple):
     semiring: Semiring
     edges: bool = False
     outputs: bool = True
+
+    @property
+    def has_totals(self) -> bool:
+        return self.verb.has_totals
 
     def __call__(self, model: HMM, rows: Rows) -> Result:
         tile = Tile(model, rows, self.semiring)

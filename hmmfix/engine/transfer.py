@@ -14,12 +14,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from hmmfix import parameters
 from hmmfix.backend import on_cpu
 from hmmfix.engine.tile import Job, Result, Rows, Tile, Verb
 from hmmfix.kernels.semirings import LogSum, MaxPlus, Semiring
 from hmmfix.kernels.sweep import Evidence, sweep
 from hmmfix.model import HMM
+from hmmfix.probabilities import Probabilities
 from hmmfix.sizes import pad_axes, round_up
 
 
@@ -61,16 +61,14 @@ def _by_doubling(semiring: Semiring, first: Array, matrices: Array) -> Float[Arr
 def _link(
     semiring: Semiring,
     looks_back: bool,
-    initial: tuple[Array, Array],
+    initial: Probabilities,
     start: Float[Array, "n d"],
     evidence: Float[Array, "n blocks d"],
     ends: Float[Array, "n blocks d d"],
     is_followed: Bool[Array, "n blocks"],
 ) -> tuple[Array, Array | None]:
     """Run the filter and the smoother with a whole block for a step."""
-    start = jnp.where(
-        jnp.isnan(start), parameters.log_with_tail(*parameters.cast(initial, start.dtype)), start
-    )
+    start = jnp.where(jnp.isnan(start), initial.astype(start.dtype).logs(), start)
     matrices = (evidence[..., None] + jnp.where(is_followed[..., None, None], ends, 0)).swapaxes(0, 1)
 
     def normalised(logs: Array) -> Array:
@@ -117,6 +115,6 @@ def boundaries(executor: Any, job: Job, model: HMM, blocks: Rows, start: Any) ->
     padded = (pad_axes(array, *shape) for array in (evidence, ends, is_followed))
     logs = (MaxPlus if isinstance(semiring, MaxPlus) else LogSum)(np.dtype(np.float64))
     linked = executor.call(
-        _link, logs, job.verb.looks_back, model.stored_initial, pad_axes(start, shape[0]), *padded
+        _link, logs, job.verb.looks_back, model.initial_law, pad_axes(start, shape[0]), *padded
     )
     return jax.tree.map(lambda array: array[:count, :pieces].reshape(-1, d), linked)

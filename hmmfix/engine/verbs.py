@@ -141,14 +141,14 @@ class Smooth(Verb):
 
     def run(self, tile: Tile) -> Result:
         swept, past, future = _sweep_to_smooth(tile)
-        posterior = backward.smooth_back(tile.chain, past, future)
+        posterior = backward.smooth_back(tile.chain.moves, past, future)
         smoothed = tile.semiring.to_probability(posterior.smoothed)
-        pairs = tile.by_step(backward.pair_posteriors(tile.chain, posterior)) if self.pairs else None
-        counts = backward.transition_counts(tile.chain, posterior, None) if self.counts else None
+        pairs = tile.by_step(backward.pair_posteriors(tile.chain.moves, posterior)) if self.pairs else None
+        counts = backward.transition_counts(tile.chain.moves, posterior, None) if self.counts else None
         return tile.result(
             swept,
             by_step=(tile.batch_first(smoothed.astype(tile.dtype)), pairs),
-            by_row=parameters.cast(counts, tile.dtype),
+            by_row=parameters.cast(counts, jnp.float64),
             first=tile.semiring.arrange(smoothed[0]).astype(jnp.float64),
         )
 
@@ -161,14 +161,14 @@ class Smooth(Verb):
 
 @dataclass(frozen=True)
 class Expect(Verb):
-    """Totals of expected transition counts and of the emission's statistics, weighted by `by_row`."""
+    """Totals of the transition's and the emission's expected statistics, weighted by `by_row`."""
 
     looks_back = True
     needs_edges = True
     has_totals = True
 
     def of_emission(self, tile: Tile, obs: Array, weights: Array) -> tuple[Any, Array | None]:
-        return tile.model.emission.statistics(obs, weights), None  # type: ignore[attr-defined]
+        return tile.model.emission.statistics(obs, weights), None
 
     def run(self, tile: Tile) -> Result:
         swept, past, future = _sweep_to_smooth(tile)
@@ -177,8 +177,8 @@ class Expect(Verb):
 
         @jax.jit  # So that finding its shapes and scanning it share one trace.
         def add_up(following: Array, past: backward.Past, obs: Array) -> Any:
-            posterior = backward.smooth_back(tile.chain, past, future._replace(smoothed=following))
-            counts = backward.transition_counts(tile.chain, posterior, weights)
+            posterior = backward.smooth_back(tile.chain.moves, past, future._replace(smoothed=following))
+            counts = tile.model.dynamics.statistics(tile.chain.moves, posterior, weights)
             weighted = lax.collapse(tile.probabilities(posterior.smoothed) * weights[None, :, None], 0, 2)
             statistics, by_obs = self.of_emission(tile, lax.collapse(obs, 0, 2), weighted)
             return posterior.smoothed[0], parameters.cast((counts, statistics), jnp.float64), by_obs
@@ -203,7 +203,7 @@ class Expect(Verb):
 def _run_length(tile: Tile) -> int:
     """Return how many steps to smooth and add up at a time: few enough for the posteriors to stay cached."""
     steps, paths = tile.obs.shape[:2]
-    if tile.model.is_time_varying or not on_cpu():
+    if tile.model.dynamics.num_moves or not on_cpu():
         return steps
     largest_total = max(leaf.size for leaf in jax.tree.leaves(tile.model))
     most = max(max(_RUN_NUMBERS, 2 * largest_total) // (paths * tile.model.num_states), 1)
@@ -221,9 +221,15 @@ class Gradient(Expect):
         return by_parameters, by_obs if self.by_obs else None
 
 
+def _as_uniform(words: Array) -> Array:
+    """Make numbers in [0, 1) that are fine enough to draw an outcome of probability 1e-8 at its rate."""
+    high, low = words[..., 0].astype(jnp.float64), (words[..., 1] >> 11).astype(jnp.float64)
+    return high * 2.0**-32 + low * 2.0**-53
+
+
 @dataclass(frozen=True)
 class DrawPath(Verb):
-    """A path from the posterior, drawn with the uniform numbers in `by_step`."""
+    """A path from the posterior, drawn with the two random 32-bit words a step in `by_step`."""
 
     name = "the array of paths"
     looks_back = True
@@ -233,8 +239,8 @@ class DrawPath(Verb):
         swept = tile.sweep(keep=lambda step: step.filtered)
         lengths, after = _usable_lengths(tile, swept)
         following = jnp.where(after.any(1), lax.argmax(after > 0, 1, jnp.int32), -1)
-        uniform = tile.rows.by_step.T if self.is_random else None
-        path = trace_back(tile.chain, swept.kept, lengths, following, uniform)
+        uniform = _as_uniform(tile.rows.by_step).T if self.is_random else None
+        path = trace_back(tile.chain.moves, swept.kept, lengths, following, uniform)
         first = jax.nn.one_hot(path[0], tile.model.num_states, dtype=jnp.float64)
         return tile.result(swept, by_step=path.T, first=first)
 

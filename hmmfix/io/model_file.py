@@ -15,7 +15,7 @@ from hmmfix.model import HMM
 from hmmfix.storage import PathLike
 
 KIND = "model"
-VERSION = 1
+VERSION = 2
 
 
 def save(path: PathLike, model: HMM, *, reading: Reading | None = None) -> None:

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hmmfix import parameters
-from hmmfix.emissions import Bernoulli, Categorical, Emission, Gaussian, GaussianMixture, Poisson, Product
+from hmmfix.emissions import Emission
 from hmmfix.model import HMM
 
 
@@ -30,44 +29,22 @@ def profiles(model: HMM, names: Sequence[str] | None = None) -> list[Profile]:
 
 
 def _profiles(emission: Emission) -> Iterator[Profile]:
-    if isinstance(emission, Product):
-        for part in emission.parts:
-            yield from _profiles(part)
-    elif isinstance(emission, Categorical):
-        labels = (
-            emission.alphabet.labels if emission.alphabet else tuple(map(str, range(emission.num_symbols)))
-        )
-        yield Profile("symbol", labels, parameters.on_host(*emission.stored))
-    elif isinstance(emission, Gaussian | GaussianMixture | Poisson | Bernoulli):
-        for means, variances in zip(*(moment.T for moment in _moments(emission)), strict=True):
+    if (moments := emission.moments()) is None:
+        return
+    for family, means, variances in zip(emission.by_column(), moments[0].T, moments[1].T, strict=True):
+        if symbols := family.as_categorical():
+            labels = (
+                symbols.alphabet.labels if symbols.alphabet else tuple(map(str, range(symbols.num_symbols)))
+            )
+            yield Profile("symbol", labels, symbols.table.on_host())
+        else:
             yield Profile("value", means=means, deviations=np.sqrt(variances))
-
-
-def _moments(emission: Gaussian | GaussianMixture | Poisson | Bernoulli) -> tuple[np.ndarray, np.ndarray]:
-    """Return means and variances, each `[d, D]`."""
-
-    def table(values: Any) -> np.ndarray:
-        return np.asarray(values, np.float64).reshape(emission.num_states, -1)
-
-    if isinstance(emission, Poisson):
-        return table(emission.rates), table(emission.rates)
-    if isinstance(emission, Bernoulli):
-        outcomes = parameters.on_host(*emission.stored)
-        return table(outcomes[..., 1]), table(outcomes.prod(-1))
-    if isinstance(emission, Gaussian):
-        spread = np.asarray(emission.covariances_by_state)
-        return table(emission.means), table(np.diagonal(spread, 0, -2, -1) if emission.is_full else spread)
-    weights = np.asarray(emission.weights, np.float64)[..., None]
-    weights = weights / weights.sum(1, keepdims=True)
-    means, variances = (m.reshape(*weights.shape[:2], -1) for m in _moments(emission.components))
-    mean = (weights * means).sum(1)
-    return mean, (weights * (variances + (means - mean[:, None]) ** 2)).sum(1)
 
 
 def dwell_times(model: HMM) -> np.ndarray:
     """Return the mean number of steps in a visit to each state; infinite where it is never left."""
     model.require_constant_transition("a dwell time")
     # One minus the diagonal would lose a sticky state's digits.
-    leaving = (parameters.on_host(*model.stored_transition) * (1 - np.eye(model.num_states))).sum(1)
+    leaving = (model.dynamics.matrix().on_host() * (1 - np.eye(model.num_states))).sum(1)
     with np.errstate(divide="ignore", over="ignore"):
         return 1 / leaving

@@ -11,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from hmmfix.kernels import fused
+from hmmfix.kernels.moves import Moves
 from hmmfix.kernels.semirings import Scaled, einsum, outer_sum
-from hmmfix.kernels.sweep import Chain
 
 
 class Past(NamedTuple):
@@ -39,22 +39,27 @@ class Posterior(NamedTuple):
     ratio: Array
 
 
-def smooth_back(chain: Chain, past: Past, future: Future) -> Posterior:
+def smooth_back(moves: Moves, past: Past, future: Future) -> Posterior:
     """Smooth the beliefs of a sweep. Those past a sequence's end come out as zeros."""
-    semiring, mixer_after = chain.semiring, chain._replace(transition=chain.transition.mT).mixers()
+    semiring = moves.semiring
 
     def retreat(later: Array, step: Past) -> Any:
         t, filtered, predicted = step
         ratio = semiring.divide(later, predicted)
         # At the last step of a sequence, nothing later favours any state.
         least = jnp.where(t == future.last_step, semiring.one, semiring.zero).astype(ratio.dtype)
-        evidence = jnp.maximum(mixer_after(t)(ratio), semiring.spread(least))
+        evidence = jnp.maximum(moves.backward(t, ratio), semiring.spread(least))
         joint = semiring.times(filtered, evidence)
         smoothed = semiring.divide(joint, semiring.spread(semiring.total(joint)))
         return smoothed, (smoothed, ratio)
 
     def by_kernel() -> Any:
-        given = (chain.transition.T, future.smoothed, *past[1:], future.last_step - past.steps[0])
+        given = (
+            moves.after(past.steps[0])[0].T,
+            future.smoothed,
+            *past[1:],
+            future.last_step - past.steps[0],
+        )
         return fused.run("backward", semiring, given, past[1:])
 
     smoothed, ratio = fused.choose(
@@ -63,37 +68,34 @@ def smooth_back(chain: Chain, past: Past, future: Future) -> Posterior:
     return Posterior(past.steps, past.filtered, smoothed, ratio)
 
 
-def _pairs(chain: Chain, t: Array, filtered: Array, ratio: Array) -> Float[Array, "paths d d"]:
-    semiring = chain.semiring
-    leaving = semiring.times(semiring.arrange(filtered)[:, :, None], chain.transition_after(t)[None])
+def pairs(moves: Moves, t: Array, filtered: Array, ratio: Array) -> Float[Array, "paths d d"]:
+    """Return P(X_t = i, X_{t+1} = j given all) at one step."""
+    semiring = moves.semiring
+    leaving = semiring.times(semiring.arrange(filtered)[:, :, None], moves.after(t))
     return semiring.to_probability(semiring.times(leaving, semiring.arrange(ratio)[:, None, :]))
 
 
-def pair_posteriors(chain: Chain, posterior: Posterior) -> Float[Array, "T paths d d"]:
-    """Return P(X_t = i, X_{t+1} = j given all) for each step."""
+def pair_posteriors(moves: Moves, posterior: Posterior) -> Float[Array, "T paths d d"]:
     steps = (posterior.steps, posterior.filtered, posterior.ratio)
-    return lax.map(lambda step: _pairs(chain, *step), steps)
+    return lax.map(lambda step: pairs(moves, *step), steps)
 
 
-def transition_counts(chain: Chain, posterior: Posterior, weights: Array | None) -> Array:
+def transition_counts(moves: Moves, posterior: Posterior, weights: Array | None) -> Array:
     """Sum the pair posteriors over time, without storing them.
 
-    The result is `[paths, d, d]`; or, with a weight for each path, their weighted sum, shaped like A.
+    The result is `[paths, d, d]`; or, with a weight for each path, their weighted sum, `[d, d]`.
     """
-    semiring, varying = chain.semiring, chain.transition.ndim == 3
-    if isinstance(semiring, Scaled) and not varying:
+    semiring = moves.semiring
+    if isinstance(semiring, Scaled) and moves.matrix is not None:
         filtered, ratio = semiring.arrange(posterior.filtered), semiring.arrange(posterior.ratio)
         if weights is None:
-            return einsum("tni,tnj->nij", filtered, ratio) * chain.transition[None]
-        return outer_sum(filtered * weights[None, :, None], ratio) * chain.transition
+            return einsum("tni,tnj->nij", filtered, ratio) * moves.matrix[None]
+        return outer_sum(filtered * weights[None, :, None], ratio) * moves.matrix
 
-    def add(total: Array, step: Any) -> tuple[Array, None]:
-        pairs = _pairs(chain, *step)
-        if weights is None:
-            return total + pairs, None
-        summed = einsum("n,nij->ij", weights, pairs)
-        return total.at[step[0]].add(summed, mode="drop") if varying else total + summed, None
+    def add(total: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        found = pairs(moves, *step)
+        return total + (found if weights is None else einsum("n,nij->ij", weights, found)), None
 
     paths, d = semiring.arrange(posterior.ratio).shape[1:]
-    zeros = jnp.zeros((paths, d, d) if weights is None else chain.transition.shape, jnp.float64)
+    zeros = jnp.zeros((paths, d, d) if weights is None else (d, d), jnp.float64)
     return lax.scan(add, zeros, (posterior.steps, posterior.filtered, posterior.ratio))[0]

@@ -10,8 +10,9 @@ from jaxtyping import Array, Float, Int
 
 from hmmfix.backend import on_cpu
 from hmmfix.kernels import fused
+from hmmfix.kernels.moves import Moves
 from hmmfix.kernels.semirings import Scaled, Semiring, lookup
-from hmmfix.kernels.sweep import Chain, step_numbers
+from hmmfix.kernels.sweep import step_numbers
 
 # Picking this few in turn is faster than XLA's selection, which takes one path at a time.
 _FEW_PICKS = 4
@@ -86,14 +87,15 @@ def top(
 def _draw_one(semiring: Semiring, scores: Array, uniform: Array) -> Int[Array, " paths"]:
     """Pick the last state of positive weight that starts at or below the draw, so never one of weight 0."""
     weights = semiring.to_probability(semiring.divide(scores, semiring.spread(semiring.largest(scores))))
-    plain, d = Scaled(semiring.dtype, semiring.paths_last), scores.shape[semiring.state_axis]
+    weights = weights.astype(uniform.dtype)  # In float32, a weight of 1e-8 would vanish from the sums.
+    plain, d = Scaled(uniform.dtype, semiring.paths_last), scores.shape[semiring.state_axis]
     starts = plain.mixer(jnp.asarray(np.tri(d, k=-1, dtype=weights.dtype).T))(weights)
     is_reached = (starts <= plain.spread(uniform * plain.total(weights))) & (weights > 0)
     return plain.largest(jnp.where(is_reached, _states(semiring, scores), 0))
 
 
 def trace_back(
-    chain: Chain,
+    moves: Moves,
     filtered: Array,
     lengths: Int[Array, " paths"],
     following: Int[Array, " paths"],
@@ -104,19 +106,20 @@ def trace_back(
     Recomputing this one column is cheaper than storing back-pointers. `following` is the state one
     step later, or -1 at the end of a sequence.
     """
-    semiring = chain.semiring
-    d = chain.transition.shape[-1]
+    semiring = moves.semiring
+    d = filtered.shape[semiring.state_axis]
 
     def retreat(later: Array, step: Any) -> Any:
         t, filtered, uniform = step
-        into = semiring.rows(chain.transition_after(t).T, jnp.clip(later, 0, d - 1))
+        into = moves.into(t, jnp.clip(later, 0, d - 1))
         scores = semiring.times(filtered, jnp.where(semiring.spread(later >= 0), into, semiring.one))
         state = _first_best(semiring, scores) if uniform is None else _draw_one(semiring, scores, uniform)
         state = jnp.where(t < lengths, state, -1)
         return state, state
 
     def by_kernel() -> Array:
-        given = (chain.transition.T, following, filtered, lengths if uniform is None else uniform, lengths)
+        transposed = moves.after(jnp.int32(0))[0].T
+        given = (transposed, following, filtered, lengths if uniform is None else uniform, lengths)
         return fused.run("trace_back", semiring, given, [jax.ShapeDtypeStruct(filtered.shape[:2], "int32")])[
             0
         ]

@@ -18,6 +18,7 @@ from jaxtyping import Array, Float
 
 from hmmfix.backend import on_cpu
 from hmmfix.kernels.logarithm import log
+from hmmfix.probabilities import Probabilities
 from hmmfix.sizes import pad_axes
 
 # Up to this many states, a matrix product is faster written out term by term.
@@ -105,6 +106,9 @@ class Semiring(ABC):
         return False
 
     @abstractmethod
+    def plus(self, a: Array, b: Array) -> Array: ...
+
+    @abstractmethod
     def times(self, a: Array, b: Array) -> Array: ...
 
     @abstractmethod
@@ -118,6 +122,10 @@ class Semiring(ABC):
     @abstractmethod
     def mixer(self, matrix: Array) -> Mixer:
         """Return the function `beliefs @ matrix`. Made outside a loop, it prepares the matrix only once."""
+
+    @abstractmethod
+    def numbers(self, table: Probabilities) -> Array:
+        """Return stored probabilities as elements of this semiring."""
 
     @abstractmethod
     def from_log(self, logs: Array) -> Array: ...
@@ -166,6 +174,9 @@ class Scaled(Semiring):
         terms = (row[:, None] * (index == at).astype(row.dtype)[None] for at, row in enumerate(table))
         return functools.reduce(jnp.add, terms)
 
+    def plus(self, a: Array, b: Array) -> Array:
+        return a + b
+
     def times(self, a: Array, b: Array) -> Array:
         return a * b
 
@@ -183,6 +194,9 @@ class Scaled(Semiring):
         if self.paths_last:
             return lambda beliefs: einsum("ji,in->jn", operand, beliefs)
         return lambda beliefs: einsum("ni,ij->nj", beliefs, operand)
+
+    def numbers(self, table: Probabilities) -> Array:
+        return table.linear()
 
     def from_log(self, logs: Array) -> Array:
         return jnp.exp(logs).astype(self.dtype)
@@ -207,6 +221,9 @@ class Logarithmic(Semiring):
     def divide(self, a: Array, b: Array) -> Array:
         return a - jnp.where(b == -jnp.inf, 0, b)
 
+    def numbers(self, table: Probabilities) -> Array:
+        return table.logs()
+
     def from_log(self, logs: Array) -> Array:
         return logs.astype(self.dtype)
 
@@ -220,6 +237,9 @@ class Logarithmic(Semiring):
 @dataclass(frozen=True)
 class LogSum(Logarithmic):
     """Log-probabilities: nothing underflows, at the price of d^2 exponentials a step."""
+
+    def plus(self, a: Array, b: Array) -> Array:
+        return log_sum(jnp.stack([a, b]), 0)
 
     def total(self, beliefs: Array) -> Array:
         return log_sum(beliefs, self.state_axis)
@@ -242,6 +262,9 @@ class MaxPlus(Logarithmic):
 
     def is_doubtful(self, evidence: Array) -> Array | bool:
         return self.dtype == np.float32 and abs(evidence) > COARSE_LOG_DENSITY
+
+    def plus(self, a: Array, b: Array) -> Array:
+        return _larger(a, b)
 
     def total(self, beliefs: Array) -> Array:
         return self.largest(beliefs)

@@ -1,5 +1,6 @@
 """The sweep: the map N with each gain taken from the belief just computed, which is the Bayes filter."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix.kernels import fused
+from hmmfix.kernels.moves import Moves
 from hmmfix.kernels.semirings import MaxPlus, Mixer, Scaled, Semiring
 
 
@@ -29,21 +31,12 @@ class Evidence(NamedTuple):
 class Chain(NamedTuple):
     """A model in the numbers of a semiring."""
 
-    semiring: Semiring
-    transition: Float[Array, "*steps d d"]
+    moves: Moves
     evidence: Callable[[Array], Evidence]
 
-    def mixers(self) -> Callable[[Array], Mixer]:
-        """Return what gives each step its product by the transition matrix. Call it outside the loop."""
-        if self.transition.ndim == 2:
-            mix = self.semiring.mixer(self.transition)
-            return lambda step: mix
-        return lambda step: self.semiring.mixer(self.transition_after(step))
-
-    def transition_after(self, step: Array) -> Float[Array, "d d"]:
-        if self.transition.ndim == 2:
-            return self.transition
-        return lax.dynamic_index_in_dim(self.transition, step, keepdims=False)
+    @property
+    def semiring(self) -> Semiring:
+        return self.moves.semiring
 
 
 class Step(NamedTuple):
@@ -124,12 +117,12 @@ def sweep(
 
 
 def _by_scan(chain: Chain, start: Array, obs: Array, lengths: Array, keep: Any, resumable: bool) -> Any:
-    semiring, mixer_after, guard = chain.semiring, chain.mixers(), _guard(chain.semiring)
+    semiring, guard = chain.semiring, _guard(chain.semiring)
 
     def advance(carry: Any, step: Any) -> Any:
         (total, before), (t, x) = carry, step
         nu, flushed, _ = before
-        mix, evidence = mixer_after(t), chain.evidence(x)
+        mix, evidence = functools.partial(chain.moves.forward, t), chain.evidence(x)
         joint = semiring.times(nu, evidence.likelihood)
         p = semiring.total(joint)
         filtered = semiring.divide(joint, semiring.spread(p))
@@ -161,7 +154,7 @@ def _by_kernel(chain: Chain, start: Array, obs: Array, lengths: Array, keep: Any
     filtered, predicted, p, *flushed = fused.run(
         "forward",
         semiring,
-        (chain.transition, start, likelihood, stops),
+        (chain.moves.matrix, start, likelihood, stops),
         (likelihood, likelihood, likelihood[..., 0], start, start),
         BOUND=_Flushed.at_start(guard) if guard else 0,
         FRESH=_Flushed.each_product(guard, start.shape[1]) if guard else 0,

@@ -139,6 +139,7 @@ def trace_back(
             weights = _divide(scores, tl.max(scores, 1)[:, None], SUM, TINY)
             if SUM == "log":
                 weights = tl.exp(weights)
+            weights = weights.to(tl.float64)
             drawn = tl.load(uniforms + row + path, is_path, 0.0) * tl.sum(weights, 1)
             is_reached = (tl.cumsum(weights, 1) - weights <= drawn[:, None]) & (weights > 0)
             state = tl.max(tl.where(is_reached, states, 0), 1)

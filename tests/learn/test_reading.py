@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-
 from hmmfix.batch import as_batch
+
 from hmmfix.learn import naming
 from hmmfix.learn.settings import Settings
 

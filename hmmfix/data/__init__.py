@@ -1,0 +1,1 @@
+"""The one reader of observations: their layouts, labels, gaps, covariates and lags."""

@@ -1,0 +1,57 @@
+"""Sums over independent columns, and checks of whole numbers, which several families share."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from hmmfix import parameters
+from hmmfix.alphabet import MISSING
+from hmmfix.emissions.base import Emission
+from hmmfix.kernels.semirings import outer_sum
+
+_MANY_COLUMNS = 64
+
+
+def sum_over_columns(term: Callable[..., Array], x: Array, *tables: Array) -> Float[Array, "n d"]:
+    """Add up `term(x, *tables)` over the columns of `x[n, D]` and of tables `[d, D]`, which it broadcasts."""
+    x, rows = x.reshape(len(x), -1), [table.reshape(len(table), -1) for table in tables]
+    if not 1 < x.shape[1] < min(len(x), _MANY_COLUMNS):
+        return term(x[:, None], *(row[None] for row in rows)).sum(-1)
+    # A few columns would leave the vector registers half empty, so the observations go there instead.
+    return term(jax.lax.optimization_barrier(x.T)[:, None], *(row.T[..., None] for row in rows)).sum(0).T
+
+
+def column_sums(weights: Float[Array, "n d"], *columns: Array) -> tuple[Float[Array, "d D"], ...]:
+    """Return the weighted sums of each array of columns, in the widest floats, with NaN counted as 0."""
+    wide = parameters.widest_float()
+    joined = jnp.concatenate([part.reshape(len(part), -1).astype(wide) for part in columns], 1)
+    sums = outer_sum(weights.astype(wide), jnp.where(jnp.isnan(joined), 0, joined))
+    return tuple(jnp.split(sums, len(columns), 1))
+
+
+def weighted_means(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the mean of `x[n, ...]` in each state, on the host."""
+    return np.tensordot(weights / weights.sum(0), x, (0, 0))
+
+
+def not_whole_below(x: Array, stop: float) -> Array:
+    """Mark the entries that are neither missing nor one of 0, 1, ..., `stop - 1`."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return (x < MISSING) | (x >= stop) | (x > jnp.floor(x))
+    if x.dtype == bool:
+        x = x.astype(jnp.int8)
+    too_large = x >= int(stop) if stop <= jnp.iinfo(x.dtype).max else jnp.zeros(x.shape, bool)
+    return too_large | (x < MISSING) if jnp.issubdtype(x.dtype, jnp.signedinteger) else too_large
+
+
+class Counted(Emission):
+    """What families of whole numbers share: -1 is missing too."""
+
+    is_discrete = True
+
+    def blank(self, x: Array, keep: Bool[Array, "..."]) -> Array:
+        real = super().blank(x, keep)
+        return jnp.where(real == MISSING, jnp.nan, real)

@@ -1,0 +1,80 @@
+"""Positive reals, such as durations and step lengths."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import digamma, gammaln, polygamma
+from jaxtyping import Array, Bool, Float, Int
+
+from hmmfix.emissions.base import Weights
+from hmmfix.emissions.columns import column_sums, weighted_means
+from hmmfix.emissions.univariate import POSITIVE, Univariate
+from hmmfix.part import Limits
+
+# At this shape the deviation is a hundred-thousandth of the mean: the state has shrunk onto one value.
+_LARGEST_SHAPE = 1e10
+
+
+class Gamma(Univariate):
+    """Gamma laws with `shapes[d]` and `rates[d]`, so with means `shapes / rates`."""
+
+    saved_as = "gamma"
+    fit_names = {"gamma": {}}
+    constraints = {"shapes": POSITIVE, "rates": POSITIVE}
+
+    def __init__(self, shapes: Any, rates: Any) -> None:
+        super().__init__(shapes=shapes, rates=rates)
+
+    def log_prob(self, x: Array) -> Float[Array, "n d"]:
+        shapes, rates = (array[None] for array in self.widened())
+        x = x.astype(rates.dtype)[:, None]
+        return shapes * jnp.log(rates) - gammaln(shapes) + (shapes - 1) * jnp.log(x) - rates * x
+
+    def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
+        shapes, rates = self.widened()
+        drawn = jax.random.gamma(key, shapes[states], dtype=shapes.dtype) / rates[states]
+        return jnp.maximum(drawn, jnp.finfo(drawn.dtype).tiny)  # A small shape underflows to 0.
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        shapes, rates = (array[:, None] for array in self.on_host())
+        return shapes / rates, shapes / rates**2
+
+    @classmethod
+    def from_weights(cls, x: np.ndarray, weights: np.ndarray) -> Self:  # type: ignore[override]
+        means = weighted_means(x, weights)
+        shapes = 0.5 / np.maximum(np.log(means) - weighted_means(np.log(x), weights), 1e-4)
+        return cls(shapes, shapes / means)
+
+    def statistics(self, x: Array, weights: Weights) -> tuple[Array, ...]:
+        return column_sums(weights, ~jnp.isnan(x), x, jnp.log(x.astype(self.widened()[0].dtype)))
+
+    def maximise(self, statistics: tuple[Array, ...], limits: Limits) -> Self:
+        weight, total, log_total = (sums[:, 0] for sums in statistics)
+        gap = jnp.maximum(jnp.log(total / weight) - log_total / weight, 0.5 / _LARGEST_SHAPE)
+
+        # Solve log(a) - digamma(a) = gap by Newton's method on 1 / a (Minka, 2002).
+        def improve(_: int, shapes: Array) -> Array:
+            miss = jnp.log(shapes) - digamma(shapes) - gap
+            return 1 / (1 / shapes + miss / (shapes - shapes**2 * polygamma(1, shapes)))
+
+        rough = (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
+        # For a large shape the first guess is already exact, and Newton's terms would cancel.
+        shapes = jnp.where(rough > 1e3, rough, jax.lax.fori_loop(0, 4, improve, rough))
+        return self.updated(weight > 0, shapes=shapes, rates=shapes * weight / total)
+
+    def is_degenerate(self, visits: Array, atoms: Array, limits: Limits) -> Array:
+        shapes, rates = self.widened()
+        is_on_atom = (abs(atoms * rates[None] / shapes[None] - 1) < 1e-4).any(0)
+        return ((shapes > _LARGEST_SHAPE / 4) & ~is_on_atom & (visits > 1e-3)).sum()
+
+    def stabilised(self, column: np.ndarray) -> np.ndarray:
+        return np.log(column)
+
+    @property
+    def support(self) -> str:
+        return "a positive number"
+
+    def invalid(self, x: Array) -> Bool[Array, "..."]:
+        return jnp.isinf(x) | (x <= 0)

@@ -1,0 +1,44 @@
+"""What the engine asks of the two ways to run tiles: from Python on the host, or inside one XLA program."""
+
+from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
+from typing import Any, Protocol, TypeVar
+
+from jax.typing import ArrayLike
+
+from hmmfix.engine.tile import Job, Result, Rows
+from hmmfix.model import HMM
+
+T = TypeVar("T")
+
+
+class TileFunction(Hashable, Protocol):
+    """What is compiled for one tile: a `Job`, or one that a fit has wrapped to run several models at once."""
+
+    @property
+    def has_totals(self) -> bool: ...
+
+    def __call__(self, parameters: Any, rows: Rows, /) -> Result: ...
+
+
+class Executor(Protocol):
+    @property
+    def xp(self) -> ModuleType:
+        """NumPy or `jax.numpy`, for the work between tiles."""
+
+    def map(self, job: Job, model: HMM, rows: Rows) -> Result:
+        """Run a job over any number of rows, in tiles of a size that suits it."""
+
+    def map_each(self, function: TileFunction, tasks: Sequence[tuple[Any, Rows]], size: int) -> list[Result]:
+        """Run rows of one shape, each set with parameters of its own, in tiles of `size` rows."""
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run a jitted function."""
+
+    def repeat(
+        self, step: Callable[[T], tuple[T, Result]], state: T, again: Callable[[T, Result], ArrayLike]
+    ) -> tuple[T, Result]:
+        """Run `state, result = step(state)`, and go on while `again(state, result)`."""
+
+    def retry(self, result: Result | None, applies: Any, run: Callable[[Rows], Result], rows: Rows) -> Result:
+        """Run the rows that have no answer yet, if the strategy behind `run` applies."""

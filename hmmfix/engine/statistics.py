@@ -1,0 +1,27 @@
+"""What an E-step finds, from which both EM and the exact gradient follow."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from hmmfix.model import HMM
+
+
+class Statistics(NamedTuple):
+    """Expected sums over the data. After the verb `Gradient`, `emission` holds the emission's gradient."""
+
+    initial: Float[Array, " d"]
+    transition: PyTree
+    emission: PyTree
+
+    def surrogate(self, model: HMM) -> Array:
+        """Return a function of the model that has the log-likelihood's gradient, by Fisher's identity."""
+        of_emission = sum(jax.tree.leaves(jax.tree.map(_inner_product, self.emission, model.emission)))
+        of_transition = model.dynamics.expected_log_likelihood(self.transition)
+        return model.initial_law.log_likelihood(self.initial) + of_transition + of_emission
+
+
+def _inner_product(gradient: Array, parameter: Array) -> Array:
+    return jnp.sum(gradient * parameter)
