@@ -10,6 +10,7 @@ from .convert import from_hmmlearn as from_hmmlearn
 from .data.layout import split as split
 from .dual.explanation import explain as explain
 from .dual.explanation import explain_each as explain_each
+from .dual.loss import layered_loss as layered_loss
 from .emissions import Categorical as Categorical
 from .emissions import Emission as Emission
 from .emissions import Product as Product
@@ -41,7 +42,6 @@ from .io.reading import Reading as Reading
 from .io.segments import segments as segments
 from .learn.choice import choose_states as choose_states
 from .learn.fitting import fit as fit
-from .learn.layered import layered_loss as layered_loss
 from .learn.result import Fit as Fit
 from .learn.settings import Prior as Prior
 from .learn.step import em_step as em_step

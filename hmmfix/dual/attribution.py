@@ -37,7 +37,7 @@ class _Past:
     """What all explanations of a tile's rows share: pi_0..pi_T and the priors m_0..m_T."""
 
     def __init__(self, tile: Tile, prior: Array | None = None) -> None:
-        self.tile, self.tables, semiring = tile, inputs.tables(tile.model), tile.semiring
+        self.tile, self.tables, semiring = tile, inputs.tables(tile)[0], tile.semiring
         self.plain = plain = Scaled(semiring.dtype, semiring.paths_last)
         self.swept = tile.sweep(keep=lambda step: step.predicted)
         first = jnp.broadcast_to(tile.model.log_initial, (tile.obs.shape[1], tile.model.num_states))

@@ -37,7 +37,7 @@ class _OverGuess(Verb):
         raise NotImplementedError
 
     def run(self, tile: Tile) -> Result:
-        semiring, tables, given = tile.semiring, inputs.tables(tile.model), tile.rows.by_step
+        semiring, tables, given = tile.semiring, inputs.tables(tile)[0], tile.rows.by_step
         lengths = tile.rows.lengths
         later = tile.time_first(given.astype(tile.dtype))
         rho = dual.guess_by_step(semiring, tables.start(semiring, len(given)), later, lengths)

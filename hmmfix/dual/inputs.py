@@ -4,13 +4,23 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jaxtyping import Array
 
 from hmmfix import engine, parameters
 from hmmfix.data.batch import Batch, Group
-from hmmfix.engine.tile import Result, Verb
-from hmmfix.kernels.dual import Tables
+from hmmfix.engine.tile import Result, Tile, Verb
+from hmmfix.kernels.dual import Tables, log_shares
 from hmmfix.model import HMM
+from hmmfix.probabilities import Probabilities
 from hmmfix.pytree import is_traced
+
+
+def read(call: str, model: HMM, obs: Any, lengths: Any, covariates: Any = None) -> Batch:
+    """Read observations for a dual call, which needs one transition matrix."""
+    if isinstance(model, HMM):  # Otherwise `engine.read` says what it is.
+        model.require_constant_transition(call)
+    return engine.read(model, obs, lengths, covariates)
 
 
 def read_symbols(call: str, model: HMM, obs: Any, lengths: Any) -> Batch:
@@ -51,20 +61,25 @@ def run_group(verb: Verb, model: HMM, group: Group, **fields: Any) -> Result:
     return engine.run(verb, model, Batch([group], "array", False), **fields).results[0]
 
 
-def tables(model: HMM) -> Tables:
-    """Return the model as the kernels take it, in its own dtype."""
-    emission = model.require_symbols("N")
-    probs = emission.table.linear()
-    # Scaling a symbol's column leaves its posterior as it is, so one too rare for the dtype is lifted.
-    floor, logs = float(np.finfo(probs.dtype).tiny) ** 0.8, emission.log_probs
-    peak = logs.max(0, keepdims=True)
+def tables(tile: Tile) -> tuple[Tables, Array, Array | None]:
+    """Return a tile as the dual kernels take it: the tables, `z`, and for densities their log-sum a step."""
+    model, obs = tile.model, tile.obs
+    initial, transition = model.initial_law.linear(), model.dynamics.matrix().linear()
+    if (symbols := model.emission.as_categorical()) is not None:
+        return Tables.of(initial, transition, _with_rare_symbols_lifted(symbols.table)), obs, None
+    logs = model.emission.scorer()(lax.collapse(obs, 0, 2)).reshape(*obs.shape[:2], model.num_states)
+    log_e, log_total = log_shares(logs.astype(jnp.promote_types(logs.dtype, initial.dtype)))
+    log_e = jnp.where(model.emission.observed(obs)[..., None], log_e, 0)
+    return Tables(initial, transition), log_e.astype(initial.dtype), log_total.astype(initial.dtype)
+
+
+def _with_rare_symbols_lifted(table: Probabilities) -> Array:
+    """Scale up the column of a symbol that is too rare for the dtype, which leaves its posterior as it is."""
+    probs, logs = table.linear(), table.logs()
+    floor, peak = float(np.finfo(probs.dtype).tiny) ** 0.8, logs.max(0, keepdims=True)
     too_rare = (peak < np.log(floor).item()) & (peak > -jnp.inf)
     lifted = floor * jnp.exp(jnp.where(too_rare, logs - jnp.where(too_rare, peak, 0), 0))
-    return Tables.of(
-        model.initial_law.linear(),
-        model.dynamics.matrix().linear(),
-        jnp.where(too_rare, lifted, probs),
-    )
+    return jnp.where(too_rare, lifted, probs)
 
 
 def on_host(call: str, model: HMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

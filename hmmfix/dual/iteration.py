@@ -43,7 +43,7 @@ class _Layers(Verb):
     with_kl: bool
 
     def run(self, tile: Tile) -> Result:
-        semiring, tables = tile.semiring, inputs.tables(tile.model)
+        semiring, tables = tile.semiring, inputs.tables(tile)[0]
         pi = einsum("nti,ij->tnj", tile.rows.by_step, jax.lax.stop_gradient(tables.transition))
         beliefs, found = diagnose_layers(
             semiring, tables, tile.obs, semiring.arrange(pi), self.count, self.from_token, self.with_kl

@@ -1,7 +1,8 @@
 """The backward difference equation and the map N, in the paper's letters.
 
-Arrays are time-major, and beliefs are in the layout of the semiring. `z[T, paths]` holds symbols, -1 where
-missing. Step s reads the symbol `z[s]` and the guess rho_s, with rho_0 = mu.
+Arrays are time-major, and beliefs are in the layout of the semiring. Step s reads `z[s]` and the guess rho_s,
+with rho_0 = mu. For a categorical model `z[T, n]` holds symbols, -1 where missing. For any other,
+`z[T, n, d]` holds log e, 0 where missing.
 """
 
 from collections.abc import Callable
@@ -13,40 +14,65 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from hmmfix.kernels.semirings import Mixer, Scaled, Semiring
+from hmmfix.kernels.semirings import Mixer, Scaled, Semiring, log_sum
 from hmmfix.kernels.sweep import step_numbers
 
 # With fewer numbers than this in a step, starting an operation costs more than running it.
 _NARROW = 128
+# Above this, 1 - e would cancel, so the other outcomes are added up instead.
+_NEARLY_CERTAIN = 0.75
 
 Guess = Callable[[Array], Array]
 
 
+def _complement(e: Array, total: Array | float, axis: int) -> Array:
+    """Return `total - e`, where `total` is the sum along the axis."""
+    is_dominant = e > _NEARLY_CERTAIN
+    return jnp.where(is_dominant, jnp.where(is_dominant, 0, e).sum(axis, keepdims=True), total - e)
+
+
 class Tables(NamedTuple):
-    """mu, A, and a row for each symbol (row 0 is for a missing one) of e = C[:, z] and of 1 - e."""
+    """mu and A; and for symbols, a row each of e = C[:, z] and of 1 - e, after one for a missing symbol."""
 
     initial: Float[Array, " d"]
     transition: Float[Array, "d d"]
-    likelihood: Float[Array, "V+1 d"]
-    complement: Float[Array, "V+1 d"]
+    likelihood: Float[Array, "V+1 d"] | None = None
+    complement: Float[Array, "V+1 d"] | None = None
 
     @classmethod
     def of(cls, initial: Array, transition: Array, emission: Float[Array, "d V"]) -> "Tables":
-        e = emission.T
-        # 1 - e would cancel for a symbol that is nearly certain, so add up the other symbols.
-        dominant = e > 0.75
-        others = jnp.where(dominant, 0, e).sum(0, keepdims=True)
-        not_e = jnp.where(dominant, others, e.sum(0, keepdims=True) - e)
-        first_row = ((1, 0), (0, 0))
+        e, first_row = emission.T, ((1, 0), (0, 0))
+        not_e = _complement(e, e.sum(0, keepdims=True), 0)
         return cls(initial, transition, jnp.pad(e, first_row, constant_values=1), jnp.pad(not_e, first_row))
 
-    def rows(self, semiring: Semiring, z: Int[Array, " n"]) -> tuple[Array, Array]:
-        """Return e and 1 - e for each path."""
+    def rows(self, semiring: Semiring, z: Array) -> tuple[Array, Array]:
+        """Return e and 1 - e at one step."""
+        if self.likelihood is None or self.complement is None:
+            e = jnp.exp(semiring.arrange(z))
+            return e, _complement(e, 1.0, semiring.state_axis)
         return semiring.rows(self.likelihood, z + 1), semiring.rows(self.complement, z + 1)
 
-    def start(self, semiring: Semiring, paths: int) -> Array:
-        """Return mu for each path."""
-        return semiring.arrange(jnp.broadcast_to(self.initial, (paths, len(self.initial))))
+    def log_rows(self, semiring: Semiring, z: Array) -> tuple[Array, Array]:
+        """Return the logarithms of `rows`, right also where an outlier makes those underflow."""
+        e, not_e = self.rows(semiring, z)
+        if self.likelihood is not None:
+            return jnp.log(e), jnp.log(not_e)
+        log_e, is_dominant = semiring.arrange(z), e > _NEARLY_CERTAIN
+        others = log_sum(jnp.where(is_dominant, -jnp.inf, log_e), semiring.state_axis)
+        return log_e, jnp.where(is_dominant, semiring.spread(others), jnp.log(not_e))
+
+    def start(self, semiring: Semiring, count: int) -> Array:
+        """Return mu for each of `count` sequences."""
+        return semiring.arrange(jnp.broadcast_to(self.initial, (count, len(self.initial))))
+
+
+def log_shares(logs: Float[Array, "... d"]) -> tuple[Float[Array, "... d"], Float[Array, "..."]]:
+    """Split log-densities into log e, with e summing to 1 over the states, and the log of their sum."""
+    # The peak goes first, or the rounding of an outlier's large logarithms would keep e from summing to 1.
+    peak = lax.stop_gradient(logs.max(-1))
+    below_peak = logs - jnp.where(peak > -jnp.inf, peak, 0)[..., None]
+    log_total = jnp.maximum(log_sum(below_peak, -1), -1)  # It is at least 0, unless no state can emit.
+    return below_peak - log_total[..., None], peak + log_total
 
 
 @jax.custom_jvp
@@ -90,24 +116,25 @@ def guess_by_step(semiring: Semiring, first: Array, later: Array, lengths: Int[A
     return rho
 
 
-def control_gain(semiring: Semiring, rho: Array, e: Array, not_e: Array) -> Array:
+def control_gain(semiring: Semiring, tables: Tables, z: Array, rho: Array) -> Array:
     """Return the gain k: the belief had the symbol been seen, minus the belief had it not.
 
     The paper's form divides by 1 - rho(c)^2, which cancels to zero for rare symbols in float32.
-    `rho` is in the semiring's numbers, and the rest are probabilities.
+    `rho` is in the semiring's numbers.
     """
     if isinstance(semiring, Scaled):
+        e, not_e = tables.rows(semiring, z)
         p, q = semiring.total(rho * e), semiring.total(rho * not_e)
         defined = _is_nonzero(p) & _is_nonzero(q)
         seen, unseen = (semiring.spread(_ratio(jnp.ones_like(p), total, defined)) for total in (p, q))
         return rho * (e * seen - not_e * unseen)
-    seen, unseen = rho + jnp.log(e), rho + jnp.log(not_e)
+    seen, unseen = (rho + logs for logs in tables.log_rows(semiring, z))
     p, q = semiring.spread(semiring.total(seen)), semiring.spread(semiring.total(unseen))
     return jnp.where(jnp.minimum(p, q) > -jnp.inf, jnp.exp(seen - p) - jnp.exp(unseen - q), 0)
 
 
 def solve_backward(
-    semiring: Semiring, tables: Tables, z: Int[Array, "T n"], rho: Guess, f: Array, lengths: Int[Array, " n"]
+    semiring: Semiring, tables: Tables, z: Array, rho: Guess, f: Array, lengths: Int[Array, " n"]
 ) -> tuple[Array, Float[Array, "T n"], Float[Array, "T n"]]:
     """Solve `y_s = A y_{s+1} + c u_s`, `u_s = -(k_s . A y_{s+1}) / 2` from `y = f` at each path's length.
 
@@ -119,7 +146,7 @@ def solve_backward(
 
     def prepare(s: Array, z: Array) -> Any:
         e, not_e = tables.rows(plain, z)
-        return s < lengths, e - not_e, control_gain(semiring, rho(s), e, not_e)
+        return s < lengths, e - not_e, control_gain(semiring, tables, z, rho(s))
 
     def level_of(y: Array) -> Array:
         return lax.stop_gradient(plain.largest(y))
@@ -154,7 +181,7 @@ def _advance(semiring: Semiring, mix: Mixer, nu: Array, evidence: tuple[Array, .
     return mix((nu + gained * rho) * e + (nu - lost * rho) * not_e)
 
 
-def apply_map(semiring: Semiring, tables: Tables, z: Int[Array, "T n"], rho: Guess) -> Array:
+def apply_map(semiring: Semiring, tables: Tables, z: Array, rho: Guess) -> Array:
     """Given rho_0..rho_{T-1}, return N(rho) at steps 1..T by the adjoint, in O(T d^2)."""
     mix = semiring.mixer(tables.transition)
 
@@ -207,15 +234,27 @@ def first_stack(semiring: Semiring, tables: Tables, paths: int, count: int) -> A
     return jnp.repeat(tables.start(semiring, paths)[None], count + 1, 0)
 
 
-def layers(tables: Tables, z: Int[Array, "T n"], count: int) -> Float[Array, "T n d"]:
-    """Apply `count` projected layers of N to the uniform guess; a gradient keeps one array a layer."""
-    semiring = Scaled(tables.initial.dtype).laid_out(len(tables.initial), z.shape[1])
-    step = layer_stepper(semiring, tables, from_token=False)
+def run_layers(
+    semiring: Semiring, tables: Tables, z: Array, lengths: Int[Array, " n"], stack: Array
+) -> tuple[Array, Array]:
+    """Return the last layer's projected belief before each step, and the stack at each sequence's length.
 
-    def advance(stack: Array, z: Array) -> Any:
-        stack = step(stack, z)
-        return stack, stack[-1]
+    The guess is uniform. Each step is rematerialised, so a gradient stores one array a layer.
+    """
+    step_layers = layer_stepper(semiring, tables, from_token=False)
 
-    start = first_stack(semiring, tables, z.shape[1], count)
-    last = lax.scan(jax.checkpoint(advance, prevent_cse=False), start, z)[1]
-    return semiring.arrange(project(semiring, last)[0])
+    def advance(stack: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        s, z = step
+        return jnp.where(semiring.spread(s < lengths)[None], step_layers(stack, z), stack), stack[-1]
+
+    stack, last = lax.scan(jax.checkpoint(advance, prevent_cse=False), stack, (step_numbers(z), z))
+    return project(semiring, last)[0], stack
+
+
+def layers(tables: Tables, z: Array, count: int) -> Float[Array, "T n d"]:
+    """Return rho_1..rho_T after `count` projected layers, for sequences that all have T steps."""
+    steps, sequences = z.shape[:2]
+    semiring = Scaled(tables.initial.dtype).laid_out(len(tables.initial), sequences)
+    start = first_stack(semiring, tables, sequences, count)
+    before, end = run_layers(semiring, tables, z, jnp.full(sequences, steps), start)
+    return semiring.arrange(jnp.concatenate([before[1:], project(semiring, end[-1:])[0]]))
