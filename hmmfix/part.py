@@ -210,6 +210,20 @@ def at_precision(tree: T, dtype: DTypeLike) -> T:
     return jax.tree.map(convert, tree, is_leaf=_is_stored_number)
 
 
+def on_host(tree: T) -> T:
+    """Return a model or a part with float64 NumPy arrays for leaves, so that working on it compiles nothing."""
+
+    def fetch(node: Any) -> Any:
+        if isinstance(node, Probabilities):
+            values, tail = node.on_host(), np.asarray(node.tail, np.float64)
+            return Probabilities(values, np.where(tail < -1, tail, 0))
+        if isinstance(node, Reals):
+            return Reals(node.on_host(), np.zeros(node.high.shape))
+        return np.asarray(node, np.float64 if np.asarray(node).dtype.kind == "f" else None)
+
+    return jax.tree.map(fetch, tree, is_leaf=_is_stored_number)
+
+
 def stored(tree: T) -> T:
     """Store a model or a part as its constructors would: in float32 unless x64 is on, losing no digit."""
 

@@ -1,5 +1,6 @@
 """The protocol that every emission family follows."""
 
+import inspect
 import math
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -36,6 +37,8 @@ class Emission(Part):
     takes_pseudo_counts: ClassVar[bool] = False
     # Whether `maximise` finds the best of the other parameters given those in `limits.frozen`.
     m_step_can_freeze: ClassVar[bool] = False
+    # A value in the support. With it, `fit` checks the data before `from_weights` sees any.
+    example: ClassVar[float | None] = None
 
     @property
     def event_shape(self) -> tuple[int, ...]:
@@ -169,6 +172,10 @@ class Emission(Part):
 
     # The search for a good fit.
 
+    @property
+    def has_starts(self) -> bool:
+        return inspect.getattr_static(self, "from_weights") is not vars(Emission)["from_weights"]
+
     def refitted(self, x: np.ndarray, weights: np.ndarray) -> Self:
         """Return the rough fit of `from_weights`, with this emission's options and labels."""
         return self.from_weights(x, weights, **self.options()).evolve(names=self.names)
@@ -185,6 +192,16 @@ class Emission(Part):
         `atoms` lists, padded with NaN, the repeated values of each column that a state may rightly sit on.
         """
         return 0
+
+    def of_columns(self, params: PyTree, chosen: np.ndarray) -> PyTree:
+        """Mark the unconstrained coordinates that describe only the chosen columns. Those lie on axis 1."""
+
+        def marks(leaf: np.ndarray) -> np.ndarray:
+            if self.event_shape and leaf.shape[1:2] == chosen.shape:
+                return np.broadcast_to(chosen.reshape(-1, *[1] * (leaf.ndim - 2)), leaf.shape)
+            return np.full(leaf.shape, chosen.all())
+
+        return jax.tree.map(marks, params)
 
     def allowing_unseen(self, x: np.ndarray, visits: np.ndarray) -> Self:
         """Return the fitted emission with room made for outcomes that only new data will have."""

@@ -23,6 +23,7 @@ class Bernoulli(Counted):
     saved_as = "bernoulli"
     fit_names = {"bernoulli": {}}
     takes_pseudo_counts = True
+    example = 0.0
 
     def __init__(self, probs: Any) -> None:
         probs = parameters.as_real("probs", probs)

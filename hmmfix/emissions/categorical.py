@@ -30,6 +30,7 @@ class Categorical(Emission):
     fit_names = {"categorical": {}}
     is_discrete = True
     takes_pseudo_counts = True
+    example = 0.0
 
     def __init__(self, probs: Any, alphabet: Alphabet | Iterable[str] | None = None) -> None:
         probs = parameters.as_real("emission", probs)

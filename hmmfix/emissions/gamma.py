@@ -22,6 +22,7 @@ class Gamma(Univariate):
 
     saved_as = "gamma"
     fit_names = {"gamma": {}}
+    example = 1.0
     constraints = {"shapes": POSITIVE, "rates": POSITIVE}
 
     def __init__(self, shapes: Any, rates: Any) -> None:

@@ -44,6 +44,7 @@ class Gaussian(Emission):
         "gaussian-tied": {"tied": True},
     }
     m_step_can_freeze = True
+    example = 0.0
     tied: bool
 
     def __init__(self, means: Any, covariances: Any, tied: bool = False) -> None:
@@ -250,6 +251,11 @@ class Gaussian(Emission):
         is_within = ((means[:, None] - means[None]) ** 2 < 16 * variances[None]).all(-1)
         is_chance = (weights < few) & (variances < _SHARP * typical) & (is_within.sum(1, keepdims=True) > 1)
         return ((is_chance | (variances < floor)) & ~is_on_atom & (weights > 1e-3)).sum()
+
+    def of_columns(self, params: dict[str, np.ndarray], chosen: np.ndarray) -> dict[str, np.ndarray]:
+        by_key = {"shears": chosen[:, None] | chosen}
+        chosen = chosen.reshape(self.event_shape)
+        return {key: np.broadcast_to(by_key.get(key, chosen), leaf.shape) for key, leaf in params.items()}
 
     def permuted(self, order: np.ndarray) -> Self:
         moved = super().permuted(order)

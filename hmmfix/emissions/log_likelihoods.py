@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from hmmfix.emissions.base import Emission, Scorer
-from hmmfix.part import Layout, require_keys
+from hmmfix.part import Layout, Limits, require_keys
 
 
 class LogLikelihoods(Emission):
@@ -34,6 +34,12 @@ class LogLikelihoods(Emission):
 
     def scorer(self) -> Scorer:
         return lambda x: jnp.where(jnp.isnan(x), 0, x)
+
+    def statistics(self, x: Array, weights: Array) -> tuple[()]:
+        return ()
+
+    def maximise(self, statistics: tuple[()], limits: Limits) -> Self:
+        return self
 
     def to_layout(self) -> Layout:
         return {"states": self._num_states}

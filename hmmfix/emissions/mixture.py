@@ -25,6 +25,7 @@ class GaussianMixture(Emission):
     saved_as = "gaussian-mixture"
     fit_names = {"gaussian-mixture": {}}
     m_step_can_freeze = True
+    example = 0.0
     choice: Categorical
     components: Gaussian
 
@@ -125,6 +126,10 @@ class GaussianMixture(Emission):
             (shares < 0.5) & (self.weights > 0) & (visits[:, None] >= 1) & ("weights" not in limits.frozen)
         )
         return is_dead.sum() + self.components.is_degenerate(shares.ravel(), atoms, limits)
+
+    def of_columns(self, params: dict[str, PyTree], chosen: np.ndarray) -> dict[str, PyTree]:
+        weights = np.full(self.weights.shape, chosen.all())
+        return {"weights": weights, "components": self.components.of_columns(params["components"], chosen)}
 
     def permuted(self, order: np.ndarray) -> Self:
         components = np.arange(self.weights.size).reshape(self.weights.shape)[order].ravel()

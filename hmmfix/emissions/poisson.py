@@ -26,6 +26,7 @@ class Poisson(Counted):
 
     saved_as = "poisson"
     fit_names = {"poisson": {}}
+    example = 1.0
 
     def __init__(self, rates: Any) -> None:
         rates = parameters.as_real("rates", rates)

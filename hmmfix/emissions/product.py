@@ -71,7 +71,8 @@ class Product(Emission):
     def _names_within(self, names: Collection[str]) -> Iterator[tuple[Emission, frozenset[str]]]:
         """Pair each part with the parameters' names that apply to it: bare ones, and "i.name" for part i."""
         for index, part in enumerate(self.parts):
-            yield part, frozenset(name.removeprefix(f"{index}.") for name in names)
+            own = (name for name in names if name.startswith(f"{index}.") or not name[0].isdigit())
+            yield part, frozenset(name.removeprefix(f"{index}.") for name in own)
 
     def scorer(self) -> Scorer:
         scorers = [part.scorer() for part in self.parts]
@@ -117,6 +118,15 @@ class Product(Emission):
             jnp.zeros(p.event_shape) if c is None else c for p, c in zip(self.parts, centres, strict=True)
         )
         return jnp.concatenate([*map(jnp.ravel, filled), jnp.zeros(self.regressors.width)])
+
+    @property
+    def has_starts(self) -> bool:
+        return all(part.has_starts for part in self.parts)
+
+    def of_columns(self, params: list[PyTree], chosen: np.ndarray) -> list[PyTree]:
+        return [
+            part.of_columns(own, chosen[at]) for (part, at), own in zip(self._places(), params, strict=True)
+        ]
 
     def refitted(self, x: np.ndarray, weights: np.ndarray) -> Self:
         return self.evolve(parts=tuple(part.refitted(column, weights) for part, column in self.columns(x)))

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hmmfix.batch import Batch
+from hmmfix.data.batch import Batch
+from hmmfix.engine import total_log_likelihood
 from hmmfix.learn.fitting import solve
-from hmmfix.learn.problem import Problem, total_log_likelihood
+from hmmfix.learn.problem import Problem
 from hmmfix.learn.result import Fit
 from hmmfix.learn.settings import Settings
 

@@ -6,12 +6,8 @@ the two symbols before it say about the one after.
 
 import numpy as np
 
-from hmmfix.learn.clusters import k_means, nearest
-from hmmfix.learn.windows import MANY_STATES
-
-_NEIGHBOURS = 48
-# With this many states a class, EM finds better uses for them from random shares than two symbols give.
-_LEFT_TO_EM = 4
+from hmmfix.kmeans import k_means, nearest
+from hmmfix.learn.tuning import CLONES_LEFT_TO_EM, CONTEXT_SYMBOLS, MANY_STATES
 
 
 def pair_counts(first: np.ndarray, second: np.ndarray, rows: int, columns: int) -> np.ndarray:
@@ -30,14 +26,14 @@ def _cluster(rng: np.random.Generator, counts: np.ndarray, k: int) -> np.ndarray
 def _coarse(symbols: np.ndarray) -> np.ndarray:
     """Rank symbols by frequency, with all the rare ones sharing the last rank."""
     ranks = np.argsort(np.argsort(-np.bincount(symbols), kind="stable"))
-    return np.minimum(ranks, _NEIGHBOURS - 1)[symbols]
+    return np.minimum(ranks, CONTEXT_SYMBOLS - 1)[symbols]
 
 
 def states_by_context(rng: np.random.Generator, symbols: np.ndarray, states: int) -> np.ndarray:
     """Assign a state to each of `symbols`, none of which is missing."""
     size, coarse = int(symbols.max()) + 1, _coarse(symbols)
     earlier, later = np.roll(coarse, 1), np.roll(coarse, -1)
-    company = np.hstack([pair_counts(symbols, near, size, _NEIGHBOURS) for near in (earlier, later)])
+    company = np.hstack([pair_counts(symbols, near, size, CONTEXT_SYMBOLS) for near in (earlier, later)])
     share = 1 if states <= 4 else rng.uniform(0.5, 1) if states <= MANY_STATES else rng.uniform(0.33, 0.42)
     used, count = len(np.unique(symbols)), int(np.ceil(share * states))
     classes = symbols if count >= used else _cluster(rng, company, count)[symbols]
@@ -48,12 +44,12 @@ def states_by_context(rng: np.random.Generator, symbols: np.ndarray, states: int
     for _ in range(states - len(claims)):
         copies[np.argmax(claims / (copies + 0.5))] += 1
     assigned = (np.cumsum(copies) - copies)[classes]
-    if states > _LEFT_TO_EM * len(claims):
+    if states > CLONES_LEFT_TO_EM * len(claims):
         return assigned + rng.integers(copies[classes])
-    histories = earlier * _NEIGHBOURS + np.roll(coarse, 2)
+    histories = earlier * CONTEXT_SYMBOLS + np.roll(coarse, 2)
     for group in np.flatnonzero(copies > 1):
         places = np.flatnonzero(classes == group)
         contexts = np.unique(histories[places], return_inverse=True)[1]
-        following = pair_counts(contexts, later[places], contexts.max() + 1, _NEIGHBOURS)
+        following = pair_counts(contexts, later[places], contexts.max() + 1, CONTEXT_SYMBOLS)
         assigned[places] += _cluster(rng, following, copies[group])[contexts]
     return assigned

@@ -1,147 +1,121 @@
-"""Fitting by gradients: optax on the exact likelihood or through the layers, and L-BFGS to finish."""
+"""Fitting by gradients: an optax optimiser on either objective, and L-BFGS to finish on the exact one."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy.optimize
+from jaxtyping import Array
 
-from hmmfix import parameters
-from hmmfix.learn.layered import surprise
-from hmmfix.learn.pool import Pool, Stage, weights
-from hmmfix.learn.space import Extra, Layout, Space, in_lanes, pack
-from hmmfix.learn.stochastic import Stochastic
+from hmmfix.engine.tile import Rows
+from hmmfix.learn import tuning
+from hmmfix.learn.candidates import Candidates, importance
+from hmmfix.learn.coordinates import Packing, Space, in_lanes, pack
+from hmmfix.learn.objectives import Exact, LayeredLoss, Unrolled
+from hmmfix.learn.runner import Run
+from hmmfix.learn.stochastic import by_mini_batches
 
 
 @functools.cache
-def default_optimizer(updates: int) -> optax.GradientTransformation:
-    schedule = optax.cosine_decay_schedule(0.15, updates, alpha=0.01)
+def _default_optimizer(updates: int) -> optax.GradientTransformation:
+    schedule = optax.cosine_decay_schedule(tuning.LEARNING_RATE, updates, alpha=0.01)
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.99))
 
 
-def _first_memory(static: tuple[Space, Any], theta: Any) -> Any:
-    space, optimizer = static
-    return pack((jnp.zeros(0), optimizer.init(space.layout.unpack(theta))))
+class _Optimiser(NamedTuple):
+    """An optax optimiser on flat vectors. It sees the parameters as `to_unconstrained` gives them."""
 
+    space: Space
+    optax: optax.GradientTransformation
+    loss: LayeredLoss | None  # For a line search.
 
-def _descend(static: tuple[Space, Any], theta: Any, memory: Any, slope: Any, **more: Any) -> Any:
-    """One step of the optimiser, which sees the parameters as `to_unconstrained` gives them."""
-    space, optimizer = static
-    params, slopes = space.layout.unpack(theta), space.layout.unpack(slope)
-    like = jax.eval_shape(optimizer.init, params)
-    state = jax.tree.map(lambda flat, leaf: flat.astype(leaf.dtype), Layout.of(like).unpack(memory), like)
-    try:
-        updates, state = optax.with_extra_args_support(optimizer).update(
-            slopes, state, params, grad=slopes, **more
+    def first_state(self, theta: Array) -> Array:
+        return pack(self.optax.init(self.space.parameters.unpack(theta)))
+
+    def step(
+        self, theta: Array, flat_state: Array, gradient: Array, rows: Rows | None, seen: Array
+    ) -> tuple[Array, Array]:
+        params, slopes = self.space.parameters.unpack(theta), self.space.parameters.unpack(gradient)
+        like = jax.eval_shape(self.optax.init, params)
+        state = jax.tree.map(
+            lambda flat, leaf: flat.astype(leaf.dtype), Packing.of(like).unpack(flat_state), like
         )
-    except TypeError as error:
-        raise ValueError(
-            f"this optimizer needs more than a gradient, as a line search does: {error}"
-        ) from None
-    return pack(updates), pack((jnp.zeros(0), state))
+        more = {"grad": slopes}
+        try:
+            updates, state = optax.with_extra_args_support(self.optax).update(slopes, state, params, **more)
+        except TypeError as error:
+            if (loss := self.loss) is None or rows is None:
+                raise ValueError(
+                    f"this optimizer needs more than a gradient, as a line search does: {error}"
+                ) from None
+
+            def value(params: optax.Params) -> Array:
+                return loss.nats(pack(params), rows)[0] / seen
+
+            updates, state = self.optax.update(
+                slopes, state, params, value=value(params), value_fn=value, **more
+            )
+        return pack(updates), pack(state)
 
 
-def _descend_layers(static: Any, theta: Any, memory: Any, z: Any, free: Any, extra: Extra, total: Any) -> Any:
-    space, optimizer, layers, dtype = static
-    seen = jnp.maximum((z >= 0).sum(), 1)
+def descend(run: Run, phase: str, objective: Exact | Unrolled, batch_sizes: np.ndarray) -> None:
+    """Follow the objective's gradient on mini-batches."""
+    problem, chosen = run.problem, run.settings.optimizer or _default_optimizer(len(batch_sizes))
+    optimiser = _Optimiser(problem.space, chosen, getattr(objective, "loss", None))
 
-    def loss(theta: Any) -> Any:
-        model = space.model(theta)
-        nats = surprise(parameters.cast(model, dtype), z, layers)
-        return nats / seen - space.log_prior(model, extra) / total, nats
+    def learn(candidates: Candidates, index: np.ndarray, update: int) -> tuple[Candidates, np.ndarray]:
+        theta, state = candidates.theta, candidates.optimizer_state
+        state = state if update else in_lanes(_Optimiser.first_state, optimiser, 1, (theta,))
+        slope, seen = objective.slope(candidates, index), max(objective.windows.seen[index].sum(), 1)
+        gradient = np.where(
+            np.isfinite(slope.gradient).all(1, keepdims=True) & problem.movable, slope.gradient, 0
+        )
+        change, state = in_lanes(
+            _Optimiser.step, optimiser, objective.lanes, (theta, state, gradient, slope.rows), seen
+        )
+        theta = np.maximum(theta + np.where(problem.movable, change, 0), problem.lowest)
+        return candidates._replace(theta=theta, optimizer_state=state), slope.log_likelihood
 
-    (value, nats), slope = jax.value_and_grad(loss, has_aux=True)(theta)
-    slope = jnp.where(jnp.isfinite(slope).all() & free, slope, 0)
-    moved = _descend(
-        (space, optimizer), theta, memory, slope, value=value, value_fn=lambda p: loss(pack(p))[0]
+    by_mini_batches(run, phase, objective, batch_sizes, learn)
+
+
+def quasi_newton(run: Run, phase: str, exact: Exact, passes: int) -> None:
+    """Run L-BFGS on all the data, and restart it until a whole run gains nothing."""
+    problem, restarts = run.problem, max(passes // 100, 2)
+    for _ in run.steps(phase, restarts, tuning.PATIENCE_OF_LBFGS):
+        start = run.candidates.leaders()
+        if start.converged[0]:
+            break
+        best = _minimise(exact, start, passes // restarts) if problem.movable.any() else start
+        enough = run.settings.tolerance * problem.num_observations
+        run.record(best._replace(converged=best.objective - start.objective <= enough))
+
+
+def _minimise(exact: Exact, start: Candidates, passes: int) -> Candidates:
+    problem, movable, latest, best = exact.problem, exact.problem.movable, start, start
+    unit = 1 / np.sqrt(np.maximum(importance(start.theta[0, movable]), 1e-4))
+
+    def loss(shift: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal latest, best
+        theta = start.theta.copy()
+        theta[0, movable] += unit * shift
+        # A line search needs one value at one point, so the windows' messages get time to settle.
+        for _ in range(1 + problem.windows.continues.any()):
+            latest = exact.evaluate(latest, theta)
+        if not np.isfinite(latest.objective[0]):
+            latest = best
+            return 1 - start.objective[0] / problem.num_observations, np.zeros_like(shift)
+        best = latest if latest.objective[0] > best.objective[0] else best
+        slope = latest.onward[0, movable] * unit
+        return -latest.objective[0] / problem.num_observations, -slope / problem.num_observations
+
+    bounds = scipy.optimize.Bounds(
+        np.maximum(problem.lowest - start.theta[0], -10)[movable] / unit, 10 / unit
     )
-    return *moved, -nats
-
-
-@dataclass(frozen=True)
-class Descent(Stochastic):
-    """An optax optimiser on the exact likelihood, whose gradient comes from the E-step."""
-
-    @property
-    def static(self) -> tuple[Space, Any]:
-        return self.problem.space, self.problem.settings.optimizer or default_optimizer(len(self.batches))
-
-    def learn(self, pool: Pool, index: np.ndarray, update: int) -> tuple[Pool, np.ndarray]:
-        if not update:
-            pool = pool._replace(memory=in_lanes(_first_memory, self.static, 1, (pool.theta,)))
-        change, memory, log_likelihoods = self.descend(pool, index)
-        theta = np.maximum(pool.theta + np.where(self.problem.free, change, 0), self.problem.lowest)
-        return pool._replace(theta=theta, memory=memory), log_likelihoods
-
-    def descend(self, pool: Pool, index: np.ndarray) -> Any:
-        problem, expectation = self.problem, self.expectation
-        if len(index) == len(expectation.windows.lengths):
-            found = expectation.whole(pool.theta, pool.messages)
-        else:
-            found = expectation.some(pool.theta, pool.messages, index)
-        step = self.update(pool.theta, found.counts * len(expectation.windows.lengths) / len(index))
-        pool.collapses[:] = step.collapses
-        slope = np.where(np.isfinite(step.onward) & problem.free, -step.onward / problem.num_observations, 0)
-        rows = (pool.theta, pool.memory, slope)
-        return *in_lanes(_descend, self.static, expectation.lanes, rows), found.log_likelihood
-
-
-@dataclass(frozen=True)
-class Unrolled(Descent):
-    """An optax optimiser on the layered loss of windows, each of which starts from the initial law."""
-
-    def descend(self, pool: Pool, index: np.ndarray) -> Any:
-        problem, windows = self.problem, self.expectation.windows
-        values = windows.values[index]
-        is_seen = (np.arange(values.shape[1]) < windows.lengths[index, None]) & (values >= 0)
-        z = np.where(is_seen, values, -1).astype(np.int32).T
-        static = (*self.static, problem.settings.layers, problem.template.dtype)
-        shared = (z, problem.free, problem.extra, problem.num_observations)
-        return in_lanes(_descend_layers, static, 1, (pool.theta, pool.memory), *shared)
-
-
-@dataclass(frozen=True)
-class QuasiNewton(Stage):
-    """L-BFGS on the exact likelihood of all the data, restarted until a whole run gains nothing."""
-
-    passes: int
-    patience = 2
-
-    @property
-    def steps(self) -> int:
-        return max(self.passes // 100, 2)
-
-    def advance(self, pool: Pool, step: int, rng: np.random.Generator) -> Pool | None:
-        problem, free = self.problem, self.problem.free
-        start = latest = best = pool.take([pool.best])
-        if start.converged[0] or not free.any():
-            return None if start.converged[0] else start._replace(converged=np.ones(1, bool))
-        unit = 1 / np.sqrt(np.maximum(weights(start.theta[0, free]), 1e-4))
-
-        def loss(shift: np.ndarray) -> tuple[float, np.ndarray]:
-            nonlocal latest, best
-            theta = start.theta.copy()
-            theta[0, free] += unit * shift
-            # A line search needs one value at one point, so the windows' messages get time to settle.
-            for _ in range(1 + problem.windows.continues.any()):
-                latest = self.moved(latest, theta)
-            if not np.isfinite(latest.objective[0]):
-                latest = best
-                return 1 - start.objective[0] / problem.num_observations, np.zeros_like(shift)
-            best = latest if latest.objective[0] > best.objective[0] else best
-            slope = latest.onward[0, free] * unit
-            return -latest.objective[0] / problem.num_observations, -slope / problem.num_observations
-
-        bounds = scipy.optimize.Bounds(
-            np.maximum(problem.lowest - start.theta[0], -10)[free] / unit, 10 / unit
-        )
-        options = {"maxfun": self.passes // self.steps, "ftol": 1e-14, "gtol": 1e-10}
-        scipy.optimize.minimize(
-            loss, np.zeros(len(unit)), jac=True, method="L-BFGS-B", bounds=bounds, options=options
-        )
-        enough = problem.settings.tolerance * problem.num_observations
-        return best._replace(converged=best.objective - start.objective <= enough)
+    options = {"maxfun": passes, "ftol": 1e-14, "gtol": 1e-10}
+    scipy.optimize.minimize(
+        loss, np.zeros(len(unit)), jac=True, method="L-BFGS-B", bounds=bounds, options=options
+    )
+    return best

@@ -1,28 +1,42 @@
-"""`fit`."""
+"""`fit`: start from many guesses, search among them, and polish the best."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hmmfix.learn import baseline, naming
-from hmmfix.learn.course import Course
-from hmmfix.learn.problem import Problem, total_log_likelihood
-from hmmfix.learn.result import Fit
-from hmmfix.learn.schedule import Schedule
+from hmmfix.alphabet import Alphabet
+from hmmfix.emissions.naming import Asked
+from hmmfix.learn import tuning
+from hmmfix.learn.baum_welch import baum_welch, verify
+from hmmfix.learn.budget import Budget
+from hmmfix.learn.objectives import Exact
+from hmmfix.learn.problem import Problem
+from hmmfix.learn.result import Fit, conclude
+from hmmfix.learn.runner import Run
+from hmmfix.learn.search import race, split_and_merge
 from hmmfix.learn.settings import Prior, Settings
+from hmmfix.learn.starts import varied_starts
+from hmmfix.learn.stochastic import stepwise_em
 from hmmfix.model import HMM
 from hmmfix.storage import PathLike
+
+if TYPE_CHECKING:
+    import optax
 
 
 def fit(
     obs: Any,
     num_states: int,
     lengths: Any = None,
-    emission: Any = "auto",
+    emission: Asked = "auto",
     method: str = "auto",
     seed: int = 0,
     *,
+    covariates: Any = None,
+    lags: int | None = None,
+    transition_covariates: Any = None,
+    structure: str | None = None,
     start: HMM | None = None,
     starts: int | None = None,
     frozen: Collection[str] = (),
@@ -30,39 +44,43 @@ def fit(
     prior: Prior | None = None,
     labels: Any = None,
     validation: Any = None,
-    alphabet: Any = None,
+    alphabet: Alphabet | Iterable[str] | None = None,
     unknown: str | None = None,
-    components: int = 2,
-    layers: int = 8,
-    optimizer: Any = None,
+    components: int | None = None,
+    layers: int | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     polish: bool = True,
     max_iterations: int | None = None,
     tolerance: float = 1e-8,
     checkpoint: PathLike | None = None,
-    progress: Callable[[str, int, int], Any] | None = None,
+    progress: Callable[[str, int, int], object] | None = None,
 ) -> Fit:
     """Fit a model by maximum likelihood, from many varied starts. The same seed gives the same model.
 
     Args:
         obs: One sequence, a padded batch with `lengths`, or a list of sequences. A 2-D array of reals
             is one sequence of vectors.
-        emission: "categorical", "gaussian", "gaussian-full", "gaussian-tied", "gaussian-mixture",
-            "poisson" or "bernoulli"; a list or dict of these, one a column; or "auto".
+        emission: A family's name, such as "categorical", "gaussian", "poisson" or "gamma", or a class with
+            `log_prob` and `from_weights`; a list or dict of these, one a column; or "auto".
         method: "em", "stepwise" (EM on mini-batches), "gradient", "unrolled" (the gradient through
             layers of N), or "auto", which picks one of the first two by size.
+        covariates: What the emissions depend on beside the state: like `obs` with one more axis, or a frame.
+        lags: How many past observations they depend on.
+        transition_covariates: What the transitions depend on. Row t drives the move into step t.
+        structure: The kind of transition: "dense" (the default), "banded" or "left-to-right".
         start: The one model to begin from. It sets the family and the order of states; its zeros stay.
         starts: How many starts to try. By default, as many as a fixed amount of work allows.
-        frozen: Parts of `start` to keep: "initial", "transition", "emission", "means", "covariances".
+        frozen: Parts of `start` to keep: "initial", "transition", "emission", or a parameter by name.
         stationary: Whether to tie the initial law to the chain's stationary law.
         prior: Dirichlet and sticky priors.
         labels: The states where they are known, as numbers or names, shaped like `obs`; -1 or None elsewhere.
         validation: Held-out observations. The model that scores best on them along the way is returned.
         alphabet: The symbols' labels in order; by default, those in `obs`, sorted.
         unknown: A label that stands for any outside the alphabet, which are otherwise an error.
-        components: The number of Gaussians in each state of a mixture.
-        layers: The number of layers that "unrolled" differentiates through.
+        components: The number of Gaussians in each state of a mixture; by default 2.
+        layers: The number of layers that "unrolled" differentiates through; by default 8.
         optimizer: An optax optimiser, for "gradient" and "unrolled".
-        polish: Whether a method that uses mini-batches ends on the exact likelihood of all the data.
+        polish: Whether the best model is then run to convergence on the exact likelihood of all the data.
         max_iterations: The most updates of any one start in a phase.
         tolerance: The gain, in nats an observation, under which a fit has converged.
         checkpoint: A file in which the fit is kept as it goes, and from which it resumes.
@@ -74,37 +92,91 @@ def fit(
 
 
 def solve(problem: Problem) -> Fit:
-    schedule = Schedule(problem)
-    course = Course(problem, schedule.stages())
-    state = course.run()
-    leader = state.pool.take(state.pool.best)
-    is_early = state.held_out_theta is not None and not np.array_equal(state.held_out_theta, leader.theta)
-    model = problem.finish(state.held_out_theta if is_early else leader.theta)
-    log_likelihood = total_log_likelihood(model, problem.batch)
-    converged = bool(leader.converged) and not is_early and not course.was_interrupted
-    if course.was_interrupted:
-        status = "interrupted"
-    elif leader.collapses and not is_early:
-        status = "collapsed"
-    elif problem.space.counts.unpack(leader.counts).visits.min() < 0.5:
-        status = "unused state"
-    elif baseline.is_no_better(problem, log_likelihood):
-        status = "no better than one state"
-    elif is_early or (state.setbacks and not converged):
-        status = "stopped early"
+    run, budget = Run(problem), Budget(problem)
+
+    def loops() -> None:
+        _start(run, budget)
+        _SEARCHES[budget.method](run, budget)
+        if problem.settings.polish:
+            _polish(run, budget)
+
+    run.execute(loops)
+    return conclude(run, budget.method)
+
+
+def _start(run: Run, budget: Budget) -> None:
+    for _, rng in run.steps("start", 1):
+        thetas = (
+            varied_starts(run.problem, budget.num_starts, rng) if run.inherited is None else run.inherited
+        )
+        candidates = budget.first_objective.begin(thetas)
+        if not np.isfinite(candidates.objective).any():
+            raise ValueError(
+                "no start has a finite likelihood and gradient: the observations are impossible under it, "
+                "given its zeros and any labels, or the family's derivatives are NaN"
+            )
+        run.record(candidates)
+
+
+def _search_by_em(run: Run, budget: Budget) -> None:
+    if budget.searches:
+        race(run, "search", budget.subset, budget.race_passes)
+        split_and_merge(
+            run, "search", budget.subset, budget.variant_passes(budget.subset), tuning.GENERATIONS
+        )
+    elif not run.settings.polish:
+        baum_welch(run, "search", budget.subset, budget.polish_passes)
+    if budget.subset is not budget.whole and run.settings.polish:
+        _carry(run, "polish", budget.whole)
+        baum_welch(run, "polish", budget.whole, tuning.PASSES_A_START // 3)
+        split_and_merge(run, "polish", budget.whole, budget.variant_passes(budget.whole), 2)
+
+
+def _search_stepwise(run: Run, budget: Budget) -> None:
+    stepwise_em(run, "stepwise", budget.whole, budget.growing_batches())
+    _carry(run, "stepwise", budget.whole)
+    if run.settings.polish:
+        split_and_merge(run, "polish", budget.whole, budget.variant_passes(budget.whole), tuning.GENERATIONS)
+
+
+def _search_by_gradient(run: Run, budget: Budget) -> None:
+    from hmmfix.learn.descent import descend  # Importing optax takes as long as a small fit.
+
+    steps = max(tuning.MINI_BATCH, budget.whole.tile_size * run.problem.windows.length)
+    descend(run, "gradient", budget.whole, budget.even_batches(steps))
+    _carry(run, "gradient", budget.whole)
+
+
+def _search_through_layers(run: Run, budget: Budget) -> None:
+    from hmmfix.learn.descent import descend
+
+    _carry(run, "start", budget.glimpse, budget.num_unrolled)
+    descend(run, "unrolled", budget.unrolled, budget.even_batches(tuning.MINI_BATCH // 4))
+    for _ in run.steps("exact" if run.settings.polish else "", 1):
+        layered = budget.whole.begin(run.candidates.leaders().theta)
+        run.record(layered, layered=layered)
+
+
+_SEARCHES = {
+    "em": _search_by_em,
+    "stepwise": _search_stepwise,
+    "gradient": _search_by_gradient,
+    "unrolled": _search_through_layers,
+}
+
+
+def _polish(run: Run, budget: Budget) -> None:
+    phase = "exact" if budget.method == "unrolled" else "polish"
+    if run.problem.by_gradient:
+        from hmmfix.learn.descent import quasi_newton
+
+        quasi_newton(run, phase, budget.whole, budget.polish_passes)
     else:
-        status = "converged" if converged else "out of iterations"
-    return Fit(
-        model=model,
-        log_likelihood=log_likelihood,
-        converged=converged,
-        status=status,
-        family=naming.name_of(model.emission),
-        method=schedule.method,
-        starts=state.starts,
-        starts_agreed=state.agreed,
-        num_observations=problem.num_observations,
-        num_parameters=problem.num_parameters,
-        history=state.history,
-        state_names=problem.state_names,
-    )
+        baum_welch(run, phase, budget.whole, budget.polish_passes)
+        verify(run, phase, budget.whole, budget.polish_passes)
+
+
+def _carry(run: Run, phase: str, exact: Exact, count: int = 1) -> None:
+    """Take the best candidates on to another objective."""
+    for _ in run.steps(phase, 1):
+        run.record(exact.begin(run.candidates.leaders(count).theta))

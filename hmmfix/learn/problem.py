@@ -1,177 +1,389 @@
-"""A fit's data and constraints, made ready once: checked, in standard units, labelled and cut up."""
+"""A fit's data and constraints, made ready once: checked, in standard units, labelled and cut into windows."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
-from hmmfix import engine, parameters
-from hmmfix.batch import Batch
-from hmmfix.emissions import Categorical, Emission, Product
+from hmmfix import backend, engine, model, part
+from hmmfix.alphabet import MISSING, Alphabet
+from hmmfix.data import covariates, labels
+from hmmfix.data.arrays import is_table
+from hmmfix.data.batch import Batch
+from hmmfix.data.survey import survey
+from hmmfix.emissions import Categorical, Emission, Product, naming
+from hmmfix.emissions.atoms import MOST_ATOMS, find_atoms
 from hmmfix.engine import verbs
-from hmmfix.learn import families, labels, naming
-from hmmfix.learn.families import Units
+from hmmfix.engine.statistics import Statistics
+from hmmfix.engine.tile import Result, Rows
+from hmmfix.learn import tuning
+from hmmfix.learn.coordinates import Frozen, Space, encode, pack
 from hmmfix.learn.settings import Prior, Settings
-from hmmfix.learn.space import Extra, Space, decode, encode
-from hmmfix.learn.windows import MANY_STATES, Windows
+from hmmfix.learn.windows import Windows
 from hmmfix.model import HMM
+from hmmfix.part import Limits, Units
+from hmmfix.probabilities import Role
+from hmmfix.sizes import round_up
+from hmmfix.transitions import Transition, structures
 
-# Counts shared out over each row. They keep every outcome possible, and cost at most as many nats.
-_CHAIN_SMOOTHING = 1e-6
-_EMISSION_SMOOTHING = 1e-4
-# With many states, held-out data meets many unseen transitions. So each gets this count, though
-# never more in all than this share of the data.
-_COUNT_OF_MANY, _MOST_SMOOTHING = 0.015, 0.002
-_CHECKED_AT_ONCE = 1 << 22
+_NOTHING_TO_FIT = "there are no observations to fit: obs is empty, or all of it is missing"
+
+
+class Priors(NamedTuple):
+    """The counts that priors and smoothing add, the variance floor, and the values that may be states."""
+
+    initial: Any = 0.0
+    transition: Any = 0.0
+    pseudo_count: Any = 0.0
+    smoothing: Any = 0.0
+    variance_floor: Any = 0.0
+    atoms: Any = None
+
+    def of_transition(self, frozen: Frozen) -> Limits:
+        return Limits(self.transition, frozen=frozen.transition)
+
+    def of_emission(self, frozen: Frozen) -> Limits:
+        return Limits(self.pseudo_count, self.smoothing, self.variance_floor, frozen.emission)
+
+    def log_density(self, model: HMM, frozen: Frozen) -> Array:
+        of_chain = model.initial_law.log_likelihood(self.initial) + model.dynamics.log_prior(
+            self.of_transition(frozen)
+        )
+        return of_chain + model.emission.log_prior(self.of_emission(frozen))
 
 
 class Problem:
-    """`template`, `batch` and `finish` are in the user's terms, and the rest in those of the learner."""
+    """`template`, `batch` and `finish` are in the user's terms, and the rest in the learner's.
+
+    The learner's data is in standard units, with any known states as one more column; `base` is its model.
+    """
 
     def __init__(
         self, obs: Any, lengths: Any, settings: Settings, restrict: Callable[[Batch], Batch] | None = None
     ) -> None:
-        self.settings, d = settings, settings.num_states
-        if settings.start is None:
-            obs, emission = naming.template(obs, lengths, settings)
-            self.template = HMM(np.full(d, 1 / d), np.full((d, d), 1 / d), emission)
-        else:
-            self.template = settings.start
-        self.whole_batch = engine.read(self.template, obs, lengths)._replace(wants_jax=False)
-        self.batch = restrict(self.whole_batch) if restrict else self.whole_batch
-        given = Windows.cut(self.batch, 512 if d <= MANY_STATES else 64)
-        seen = self._count_seen(given)
-        self.num_observations = int(seen.sum())
-        if not self.num_observations:
-            raise ValueError("there are no observations to fit: obs is empty, or all of it is missing")
-
-        steps = given.steps()
-        self.units = Units.of(steps, self.template.emission)
-        # What the change of units adds to a log-likelihood.
-        self.unit_shift = -float((steps == steps).sum(0) @ np.log(self.units.scale))
-        groups = [g._replace(values=self.units.standardise(np.asarray(g.values))) for g in self.batch.groups]
-        self.data = self.batch._replace(groups=groups)
-        with jax.enable_x64(True):
-            self.base = families.rebuild(self.template.without_labels(), self.units.inverse)
-            self.state_names: tuple[str, ...] | None = None
-            if settings.labels is not None:
-                self.data, self.state_names = labels.attach(self.data, settings.labels, d)
-                self.base = self.base.evolve(emission=Product([self.base.emission, Categorical(np.eye(d))]))
-        self.windows = Windows.cut(self.data, given.values.shape[1])._replace(seen=seen)
-        self.theta = encode(self.base)
-        self.by_gradient = settings.method == "gradient" or not self.base.emission.has_m_step
-        self._check_method()
-        self.space = Space.of(self.base, settings.frozen_parts, settings.stationary, self.by_gradient)
-        self.extra = _extra(settings.prior or Prior(), d, self.num_observations)
-
-    @property
-    def is_symbolic(self) -> bool:
-        return type(self.base.emission) is Categorical
-
-    @cached_property
-    def em_space(self) -> Space:
-        return Space.of(self.base, self.space.frozen, self.space.stationary, False)
-
-    @cached_property
-    def free(self) -> np.ndarray:
-        """Mark the coordinates that are neither frozen nor structural zeros."""
-        words = {"means": ["'means'", "'mean_shifts'"], "covariances": ["'log_scales'", "'shears'"]}
-        marks = [word for part in self.space.frozen for word in words.get(part, [f".{part}"])]
-        is_frozen = self.space.mask(lambda path: any(word in path for word in marks))
-        return ~is_frozen & (self.theta > parameters.ZERO_LOGIT / 2)
-
-    @cached_property
-    def lowest(self) -> np.ndarray:
-        """The least value of each coordinate, which for a log-scale is that of the variance floor."""
-        is_scale = self.space.mask(lambda path: "'log_scales'" in path) & self.free
-        return np.where(is_scale, np.log(families.VARIANCE_FLOOR) / 2, -np.inf)
-
-    @cached_property
-    def num_parameters(self) -> int:
-        model, frozen = self.template, self.space.frozen
-        counts = {
-            "initial": families.free_in_rows(model.stored_initial) * (not self.space.stationary),
-            "transition": families.free_in_rows(model.stored_transition),
-            "emission": families.free_parameters(model.emission, frozen),
-        }
-        return sum(count for part, count in counts.items() if part not in frozen)
-
-    def finish(self, theta: np.ndarray) -> HMM:
-        """Return the model that the user gets: in their units, with their labels and frozen parts."""
-        model, settings = decode(self.space, theta), self.settings
-        emission: Any = model.emission if settings.labels is None else model.emission.parts[0]  # type: ignore[attr-defined]
-        emission = jax.tree.unflatten(jax.tree.structure(self.template.emission), jax.tree.leaves(emission))
-        prior = settings.prior or Prior()
-        is_ordered = settings.start is not None or settings.labels is not None
-        is_ordered |= any(np.ndim(counts) for counts in (prior.initial, prior.transition))
-        order = slice(None) if is_ordered else families.canonical_order(emission)
-        model = families.rebuild(model.evolve(emission=emission), self.units, order)
-        model = model.evolve(emission=model.emission.evolve(names=emission.names))
-        names = {"means": ["._means"], "covariances": [".covariances"]}
-        marks = [
-            word for part in self.space.frozen for word in names.get(part, [f".{part}", f"._{part}_tail"])
-        ]
-        return jax.tree.map_with_path(
-            lambda path, new, old: old if any(word in jax.tree_util.keystr(path) for word in marks) else new,
-            model,
-            self.template,
+        self.settings, self.num_states = settings, settings.num_states
+        obs, self.template = (
+            _template(obs, lengths, settings) if settings.start is None else (obs, settings.start)
         )
+        given = (settings.covariates, settings.transition_covariates)
+        self.whole_batch = engine.read(self.template, obs, lengths, *given)._replace(wants_jax=False)
+        self.batch = restrict(self.whole_batch) if restrict else self.whole_batch
+        self.frozen = Frozen.of(self.template, settings.frozen_names)
+        self._check_options()
 
-    def _count_seen(self, windows: Windows) -> np.ndarray:
-        seen, rows = [np.zeros(0, int)], max(_CHECKED_AT_ONCE // windows.values.shape[1], 1)
-        emission = self.template.without_labels().emission
-        for at in range(0, len(windows.lengths), rows):
-            with jax.enable_x64(True):
-                invalid, counts = _inspect(
-                    emission, windows.values[at : at + rows], windows.lengths[at : at + rows]
-                )
-            if invalid:
-                total_log_likelihood(self.template, self.batch)  # It raises, naming the value and its place.
-            seen.append(np.asarray(counts))
-        return np.concatenate(seen)
+        windows = Windows.cut(self.batch, tuning.window_length(self.num_states))
+        seen = self._count_seen(windows)
+        self.num_observations = int(seen.sum())
+        self._standardise(windows.steps())
+        self.state_names: tuple[str, ...] | None = None
+        self._frozen_in_base = self.frozen
+        if settings.labels is not None:
+            self._attach_labels()
+        self.windows = Windows.cut(self.data, windows.length)._replace(seen=seen)
+        self.theta = encode(self.base)
 
-    def _check_method(self) -> None:
-        method, emission = self.settings.method, self.template.emission
-        if method in ("em", "stepwise") and self.by_gradient:
+    def _check_options(self) -> None:
+        settings, template = self.settings, self.template
+        if (
+            settings.prior
+            and settings.prior.emission
+            and not any(f.takes_pseudo_counts for f in template.emission.by_column())
+        ):
             raise ValueError(
-                f"EM needs {type(emission).__name__} to define `statistics` and `maximise`: "
-                'use method="gradient"'
+                "the prior's `emission` adds counts to outcomes, which this family does not have"
             )
-        if method == "unrolled":
-            self.template.require_symbols('method="unrolled"')
-            if self.settings.labels is not None:
-                raise ValueError('method="unrolled" takes no labels')
-        if self.settings.frozen_parts & {"means", "covariances"} and not families.gaussians(emission):
-            raise ValueError("only Gaussian emissions have means and covariances to freeze")
-        if self.settings.stationary:
-            moves = parameters.on_host(*self.template.stored_transition) > 0
+        if settings.method == "unrolled":
+            template.require_constant_transition('method="unrolled"')
+        if settings.stationary and template.dynamics.is_constant:
+            moves = template.dynamics.matrix().on_host() > 0
             if (
                 np.linalg.matrix_rank(moves / moves.sum(1, keepdims=True) - np.eye(len(moves)))
                 < len(moves) - 1
             ):
                 raise ValueError("the zeros in the start's transitions leave more than one stationary law")
 
+    def _count_seen(self, windows: Windows) -> np.ndarray:
+        if not windows.count:
+            raise ValueError(_NOTHING_TO_FIT)
+        found = over_windows(_Inspect(), self.template.without_labels(), windows)
+        if found.invalid.any():
+            engine.total_log_likelihood(
+                self.template, self.batch
+            )  # It raises, naming the value and its place.
+        if not found.by_row.any():
+            raise ValueError(_NOTHING_TO_FIT)
+        if self.num_states > max(windows.lengths.sum(), tuning.MANY_STATES):
+            raise ValueError(
+                f"num_states is {self.num_states:,}, but obs has only {windows.lengths.sum():,} steps"
+            )
+        return found.by_row
 
-@jax.jit
-def _inspect(emission: Emission, values: Any, lengths: Any) -> Any:
-    x, wrong = emission.clean(values, lengths)
-    return wrong.any(), emission.observed(x).sum(1)
+    def _standardise(self, steps: np.ndarray) -> None:
+        emission, dynamics = self.template.emission, self.template.dynamics
+        width, columns = math.prod(emission.step_shape), math.prod(emission.event_shape)
+        of_emission = emission.units_of(steps[:, :width])
+        of_transition = dynamics.units_of(steps[:, width : width + dynamics.regressors.width])
+        self.units, of_step = (
+            (of_emission, of_transition),
+            Units.joined([of_emission, of_transition, of_transition]),
+        )
+        # What the change of units adds to a log-likelihood. A step that lacks a regressor counts as missing.
+        is_seen = steps[:, :columns] == steps[:, :columns]
+        is_seen &= (steps[:, columns:width] == steps[:, columns:width]).all(1, keepdims=True)
+        self.unit_shift = -float(is_seen.sum(0) @ np.log(of_emission.scale[:columns]))
+        groups = [g._replace(values=of_step.standardise(np.asarray(g.values))) for g in self.batch.groups]
+        self.data = self.batch._replace(groups=groups)
+        with backend.eagerly():
+            self.base = _rescaled(
+                part.on_host(self.template.without_labels()), *(u.inverse for u in self.units)
+            )
+
+    def _attach_labels(self) -> None:
+        columns = math.prod(self.base.emission.event_shape)
+        self.data, self.state_names = labels.attach(self.data, self.settings.labels, self.num_states, columns)
+        self.base = self.base.evolve(emission=self.with_labels(self.base.emission))
+        self._frozen_in_base = self.frozen._replace(
+            emission=frozenset(f"0.{n}" for n in self.frozen.emission)
+        )
+
+    def with_labels(self, emission: Emission) -> Emission:
+        """Turn an emission of the user's columns into the learner's."""
+        if self.settings.labels is None:
+            return emission
+        with backend.eagerly():
+            return Product([emission, Categorical(np.eye(self.num_states))])
+
+    def without_labels(self, emission: Any) -> Emission:
+        return emission if self.settings.labels is None else emission.parts[0]
+
+    @cached_property
+    def sample(self) -> Windows:
+        """As much of the data as the starts and the checks on the host look at."""
+        return self.windows.subset(tuning.SAMPLE_NUMBERS // self.base.num_columns)
+
+    @cached_property
+    def sample_steps(self) -> np.ndarray:
+        """The sample's steps end to end, `[steps, columns]`, with NaN for every gap."""
+        steps = self.sample.steps().astype(np.float64)
+        for column, family in zip(steps.T, self.base.emission.by_column(), strict=False):
+            column[(column == MISSING) & family.is_discrete] = np.nan
+        return steps
+
+    def filled_steps(self, places: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return steps of the sample as `refitted` takes them: each gap has a random value of its column."""
+        emission, steps = self.without_labels(self.base.emission), self.sample_steps
+        own = np.arange(math.prod(self.base.emission.step_shape))
+        own = np.delete(own, math.prod(emission.event_shape)) if self.settings.labels is not None else own
+        x = steps[np.ix_(places, own)]
+        for column, whole in zip(x.T, own, strict=True):
+            if (gaps := np.isnan(column)).any():
+                present = steps[~np.isnan(steps[:, whole]), whole]
+                column[gaps] = rng.choice(present, gaps.sum()) if len(present) else 0
+        return x.reshape(len(x), *emission.step_shape)
+
+    @cached_property
+    def is_counted(self) -> bool:
+        """Whether every state is known, and nothing else is hidden, so that the fit is a count."""
+        if self.settings.labels is None or not self.base.emission.has_m_step:
+            return False
+        families = self.base.emission.by_column()
+        has_components = any("components" in family.options() for family in families)
+        return not has_components and bool((self.windows.steps()[:, len(families) - 1] >= 0).all())
+
+    @cached_property
+    def by_gradient(self) -> bool:
+        """Whether the fit goes by the gradient, because it was asked to or because EM cannot do it."""
+        emission, method = self.base.emission, self.settings.method
+        size = sum(map(np.size, jax.tree.leaves(self.roles.emission)))
+        obstacle = None
+        if not self.base.dynamics.can_maximise:
+            obstacle = f"{type(self.base.dynamics).__name__} to define `maximise`"
+        elif not emission.can_maximise_given(self._frozen_in_base.emission):
+            obstacle = "this family's parameters to be frozen all together or not at all"
+        elif not emission.has_m_step and (method == "stepwise" or size > tuning.MOST_FOR_NEWTON):
+            obstacle = f"{type(self.template.emission).__name__} to define `statistics` and `maximise`"
+        if obstacle and method in ("em", "stepwise"):
+            raise ValueError(f'EM needs {obstacle}: use method="gradient"')
+        return method == "gradient" or obstacle is not None
+
+    @property
+    def verb(self) -> verbs.Expect:
+        return verbs.Gradient() if self.by_gradient else verbs.Expect()
+
+    @cached_property
+    def space(self) -> Space:
+        with backend.eagerly():
+            statistics = _statistics_of.eval_shape(self.by_gradient, self.base)
+        return Space.of(
+            self.base, statistics, self._frozen_in_base, self.settings.stationary, self.by_gradient
+        )
+
+    @cached_property
+    def priors(self) -> Priors:
+        prior, d = self.settings.prior or Prior(), self.num_states
+        of_chain, of_emission = tuning.smoothing(d, self.num_observations)
+        families = self.base.emission.by_column()
+        atoms = np.full((MOST_ATOMS, len(families)), np.nan)
+        for index, family in enumerate(families):
+            if not family.is_discrete:
+                found = find_atoms(self.sample_steps[:, index], d)
+                atoms[: len(found), index] = found
+        return Priors(
+            prior.counts("initial", (d,)) + of_chain / d,
+            prior.counts("transition", (d, d)) + prior.counts("sticky", ()) * np.eye(d) + of_chain / d,
+            *np.array([prior.counts("emission", ()), of_emission, tuning.VARIANCE_FLOOR]),
+            atoms,
+        )
+
+    @cached_property
+    def roles(self) -> model.Unconstrained:
+        with backend.eagerly():
+            return model.roles(self.base)
+
+    @cached_property
+    def movable(self) -> np.ndarray:
+        """Mark the coordinates that are neither frozen nor structural zeros."""
+        movable = pack(self.roles, np) != Role.ZERO
+        if self.frozen == Frozen():
+            return movable
+        with backend.eagerly():
+            return movable & (pack(jax.jit(self._frozen_in_base.marks)(self.base), np) == 0)
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        """Mark a minimal set of coordinates: the parameters that the data has to determine."""
+        free = self.movable & (pack(self.roles, np) == Role.FREE)
+        by_part = self.space.parameters.unpack(free)
+        by_part.initial[:] &= not self.settings.stationary
+        idle = self.base.emission.of_columns(by_part.emission, self.is_constant)
+        for leaf, is_idle in zip(*map(jax.tree.leaves, (by_part.emission, idle)), strict=True):
+            leaf[...] &= ~is_idle
+        return free
+
+    @cached_property
+    def is_constant(self) -> np.ndarray:
+        """Mark the columns of the observations that never change, and so have nothing to learn from."""
+        columns = len(self.base.emission.by_column())
+        low, high = (f.reduce(self.sample_steps[:, :columns]) for f in (np.fmin, np.fmax))
+        return (low == high) & (columns > 1)
+
+    @property
+    def num_parameters(self) -> int:
+        return int(self.free.sum())
+
+    @cached_property
+    def lowest(self) -> np.ndarray:
+        """The least value of each coordinate, such as a log-scale at the variance floor."""
+        bounds = jax.tree.map(lambda leaf: np.full(leaf.shape, -np.inf), self.roles)
+        of_emission = self.base.emission.lower_bounds(bounds.emission, self.priors.of_emission(Frozen()))
+        return np.where(self.movable, pack(bounds.evolve(emission=of_emission), np), -np.inf)
+
+    @property
+    def margin(self) -> float:
+        """The gap in log-likelihood under which two fits count as the same."""
+        return tuning.SAME_FIT + tuning.SAME_FIT_PER_OBSERVATION * self.num_observations
+
+    def visits(self, statistics: np.ndarray) -> np.ndarray:
+        """Return the expected number of steps in each state."""
+        found = self.space.statistics.unpack(statistics)
+        return found.initial + self.base.dynamics.move_counts(found.transition).sum(0)
+
+    def in_users_dtype(self, theta: np.ndarray) -> HMM:
+        """Return the learner's model at the precision that the final score has, so that both share a program."""
+        return part.stored(self.space.decode(theta))
+
+    def finish(self, theta: np.ndarray, statistics: np.ndarray) -> HMM:
+        """Return the model that the user gets: in their units, with their labels and frozen parts."""
+        fitted, template, prior = self.space.decode(theta), self.template, self.settings.prior or Prior()
+        leaves = jax.tree.leaves(self.without_labels(fitted.emission))
+        emission = jax.tree.unflatten(jax.tree.structure(template.emission), leaves)
+        if any(family.alphabet and family.alphabet.unknown for family in emission.by_column()):
+            steps = template.split(self.batch.steps())[0]
+            emission = emission.allowing_unseen(steps, self.visits(statistics))
+        fitted = fitted.evolve(emission=emission)
+        is_ordered = self.settings.start is not None or self.settings.labels is not None
+        is_ordered |= any(np.ndim(counts) for counts in (prior.initial, prior.transition))
+        with backend.eagerly():
+            if not is_ordered and fitted.dynamics.is_exchangeable:
+                fitted = fitted.permuted(self._order(emission))
+            fitted = _rescaled(fitted, *self.units)
+        fitted = self.frozen.restored(part.stored(fitted), template)
+        fitted.emission.check()
+        return fitted
+
+    def _order(self, emission: Emission) -> np.ndarray:
+        rng = np.random.default_rng(0)
+        keys = emission.sort_keys(self.filled_steps(rng.integers(len(self.sample_steps), size=1024), rng))
+        # Rounding passes over a column in which the states differ only by noise.
+        return np.lexsort(np.round(keys[::-1], 7)) if keys else np.arange(self.num_states)
 
 
-def _extra(prior: Prior, d: int, observations: int) -> Extra:
-    more = min(_COUNT_OF_MANY * d, _MOST_SMOOTHING * observations / d) if d > MANY_STATES else 0
-    each = (_CHAIN_SMOOTHING + more) / d
-    return Extra(
-        prior.counts("initial", (d,)) + each,
-        prior.counts("transition", (d, d)) + prior.counts("sticky", ()) * np.eye(d) + each,
-        *np.array([prior.counts("emission", ()), _EMISSION_SMOOTHING + more, families.VARIANCE_FLOOR]),
+def _template(obs: Any, lengths: Any, settings: Settings) -> tuple[Any, HMM]:
+    """Return `obs` as the model will read it, and a model whose shape fits it."""
+    asked, given, d = settings.emission, settings.alphabet, settings.num_states
+    if asked == "auto" and (given is not None or settings.unknown is not None) and not is_table(obs):
+        asked = "categorical"
+    alphabet = given if given is None or isinstance(given, Alphabet) else Alphabet(given)
+    found = survey(obs, lengths, naming.expected(asked), alphabet)
+    if not any(column.labels or not np.isnan(column.numbers).all() for column in found.columns):
+        raise ValueError(_NOTHING_TO_FIT)
+    regressors = covariates.describe("covariates", found.batch, settings.covariates)._replace(
+        lags=settings.lags or 0
+    )
+    options = {"alphabet": alphabet, "unknown": settings.unknown, "components": settings.components}
+    emission = naming.template(found, naming.Request(asked, d, options, regressors))
+    regressors = covariates.describe("transition_covariates", found.batch, settings.transition_covariates)
+    return found.obs, HMM(
+        np.full(d, 1 / d), _structure(settings.structure or "dense", regressors, d), emission
     )
 
 
-def total_log_likelihood(model: HMM, batch: Batch) -> float:
-    """Return the exact log-likelihood, summed in float64."""
-    return float(
-        sum(result.log_likelihood.sum() for result in engine.run(verbs.Score(), model, batch).results)
+def _structure(name: str, regressors: part.Regressors, d: int) -> Transition:
+    known = structures(with_covariates=bool(regressors.width))
+    if name not in known:
+        within = "with transition covariates " * bool(regressors.width)
+        raise ValueError(
+            f"structure is {name!r}, but {within}it must be one of {', '.join(known) or 'your own'}"
+        )
+    options = dict(known[name].fit_names[name]) | ({"regressors": regressors} if regressors.width else {})
+    return known[name].from_moves(np.full((d, d), 1 / d), **options)
+
+
+def _rescaled(model: HMM, of_emission: Units, of_transition: Units) -> HMM:
+    return model.evolve(
+        emission=model.emission.rescaled(of_emission), dynamics=model.dynamics.rescaled(of_transition)
     )
+
+
+def _shapes_of_statistics(by_gradient: bool, model: HMM) -> Statistics:
+    shape = (model.num_columns,) if model.dynamics.regressors.width else model.emission.step_shape
+    rows = Rows(jnp.zeros((1, 1, *shape)), jnp.ones(1, jnp.int32))
+    emission, x = model.emission, model.emission.clean(model.split(rows.values)[0], rows.lengths)[0][0]
+    of_emission = emission if by_gradient else emission.statistics(x, model.initial[None])
+    return Statistics(model.initial, model.dynamics.empty_statistics(), of_emission)
+
+
+_statistics_of = jax.jit(_shapes_of_statistics, static_argnums=0)
+
+
+@dataclass(frozen=True)
+class _Inspect:
+    """Find the windows with a value outside the support, and count each window's observations."""
+
+    has_totals = False
+
+    def __call__(self, model: HMM, rows: Rows) -> Result:
+        x, is_wrong = model.emission.clean(model.split(rows.values)[0], rows.lengths)
+        return Result(by_row=model.emission.observed(x).sum(1), invalid=is_wrong.any(1))
+
+
+def over_windows(function: Any, parameters: Any, windows: Windows) -> Result:
+    """Run a function that needs no recursion over all the windows."""
+    size = min(round_up(windows.count), max(tuning.STEPS_AT_ONCE // windows.length, 1))
+    return engine.map_each(function, [(parameters, Rows(windows.values, windows.lengths))], size)[0]

@@ -1,19 +1,23 @@
-"""What a fit returns."""
+"""What a fit returns, and the judgement of how it ended."""
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from hmmfix import backend, engine
+from hmmfix.emissions import Emission
+from hmmfix.engine.tile import Result, Rows
+from hmmfix.learn import tuning
+from hmmfix.learn.checkpoint import Record
+from hmmfix.learn.problem import Problem, over_windows
+from hmmfix.learn.runner import Run
 from hmmfix.model import HMM
-
-
-class Record(NamedTuple):
-    """The leading start's training loss, in nats an observation; on mini-batches or a subset, an estimate."""
-
-    phase: str
-    step: int
-    loss: float
-    validation_log_likelihood: float | None = None
+from hmmfix.part import Limits
+from hmmfix.probabilities import Role
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,8 @@ class Fit:
 
     `converged` says whether the optimiser came to rest. `status` is the first that applies of "interrupted",
     "collapsed", "unused state", "no better than one state", "stopped early", "out of iterations" and
-    "converged".
+    "converged". After an unrolled fit, `layered_model` is what the layers alone reached, and `layered_gap` is
+    how many nats its exact log-likelihood lies under `log_likelihood`.
     """
 
     model: HMM = field(repr=False)
@@ -37,6 +42,8 @@ class Fit:
     num_parameters: int
     history: tuple[Record, ...] = field(repr=False)
     state_names: tuple[str, ...] | None = field(default=None, repr=False)
+    layered_model: HMM | None = field(default=None, repr=False)
+    layered_gap: float | None = None
 
     @property
     def aic(self) -> float:
@@ -45,3 +52,93 @@ class Fit:
     @property
     def bic(self) -> float:
         return self.num_parameters * math.log(self.num_observations) - 2 * self.log_likelihood
+
+
+def conclude(run: Run, method: str) -> Fit:
+    problem, state, last = run.problem, run.state, run.candidates.leaders()
+    best = state.best_held_out or last
+    is_early = not np.array_equal(best.theta, last.theta)
+    model = problem.finish(best.theta[0], best.statistics[0])
+    log_likelihood = engine.total_log_likelihood(model, problem.batch)
+    converged = bool(last.converged[0]) and not is_early and not run.was_interrupted
+    if run.was_interrupted:
+        status = "interrupted"
+    elif best.collapses[0]:
+        status = "collapsed"
+    elif problem.visits(last.statistics[0]).min() < 0.5:
+        status = "unused state"
+    elif _is_no_better_than_one_state(problem, log_likelihood):
+        status = "no better than one state"
+    elif is_early or (state.setbacks and not converged):
+        status = "stopped early"
+    else:
+        status = "converged" if converged else "out of iterations"
+
+    layered = state.layered or (last if method == "unrolled" else None)
+    layered_model = layered and problem.finish(layered.theta[0], layered.statistics[0])
+    return Fit(
+        model=model,
+        log_likelihood=log_likelihood,
+        converged=converged,
+        status=status,
+        family=model.emission.fit_name(),
+        method=method,
+        starts=state.starts,
+        starts_agreed=state.agreed,
+        num_observations=problem.num_observations,
+        num_parameters=problem.num_parameters,
+        history=state.history,
+        state_names=problem.state_names,
+        layered_model=layered_model,
+        layered_gap=layered_model
+        and log_likelihood - engine.total_log_likelihood(layered_model, problem.batch),
+    )
+
+
+@dataclass(frozen=True)
+class _Pooled:
+    """The E-step of a single state, which needs no recursion."""
+
+    columns: int
+    has_totals = True
+
+    def __call__(self, emission: Emission, rows: Rows) -> Result:
+        values = rows.values.reshape(*rows.values.shape[:2], -1)[..., : self.columns]
+        x = jax.lax.collapse(
+            emission.clean(values.reshape(values.shape[:2] + emission.step_shape), rows.lengths)[0], 0, 2
+        )
+        return Result(totals=(emission.scorer()(x).sum(), emission.statistics(x, jnp.ones((len(x), 1)))))
+
+
+@jax.jit
+def _maximise(emission: Emission, statistics: PyTree) -> Emission:
+    return emission.maximise(statistics, Limits(variance_floor=tuning.VARIANCE_FLOOR))
+
+
+def _is_no_better_than_one_state(problem: Problem, log_likelihood: float) -> bool:
+    """Tell whether the gain over one state is within what the extra parameters win by chance."""
+    emission, settings, rng = problem.base.emission, problem.settings, np.random.default_rng(0)
+    if (
+        settings.labels is not None
+        or settings.frozen_names
+        or problem.num_states == 1
+        or not emission.has_starts
+    ):
+        return False
+    with backend.eagerly():
+        x = problem.filled_steps(rng.integers(len(problem.sample_steps), size=tuning.START_STEPS), rng)
+        single, total = emission.refitted(x, np.ones((len(x), 1))), -np.inf
+        roles = single.roles()
+        idle = single.of_columns(roles, problem.is_constant)
+        for _ in range(50):
+            earlier, (total, statistics) = (
+                total,
+                over_windows(_Pooled(math.prod(x.shape[1:])), single, problem.windows).totals,
+            )
+            if not total > earlier + problem.margin:
+                break
+            single = _maximise(single, statistics)
+    counted = jax.tree.map(lambda role, is_idle: ((role == Role.FREE) & ~is_idle).sum(), roles, idle)
+    extra = problem.num_parameters - sum(jax.tree.leaves(counted))
+    gain = log_likelihood - problem.unit_shift - max(total, earlier)
+    return math.isfinite(gain) and gain < extra * min(2, math.log(problem.num_observations) / 2)

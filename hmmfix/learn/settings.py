@@ -1,18 +1,24 @@
-"""The options of a fit, and their checks."""
+"""The options of a fit, and their checks. An option that cannot apply is an error."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from hmmfix import memory
 from hmmfix.alphabet import Alphabet
+from hmmfix.emissions.naming import Asked
 from hmmfix.model import HMM
 from hmmfix.parameters import require_whole
 from hmmfix.storage import PathLike
 
+if TYPE_CHECKING:
+    import optax
+
 METHODS = ("auto", "em", "stepwise", "gradient", "unrolled")
-PARTS = ("initial", "transition", "emission", "means", "covariances")
+MOST_STATES = 4096
 
 
 @dataclass(frozen=True)
@@ -23,8 +29,8 @@ class Prior:
     and `emission` to each outcome of a categorical or Bernoulli emission.
     """
 
-    initial: Any = 0.0
-    transition: Any = 0.0
+    initial: ArrayLike = 0.0
+    transition: ArrayLike = 0.0
     emission: float = 0.0
     sticky: float = 0.0
 
@@ -41,9 +47,13 @@ class Settings:
     """The arguments of `fit`, apart from the observations."""
 
     num_states: int
-    emission: Any = "auto"
+    emission: Asked = "auto"
     method: str = "auto"
     seed: int = 0
+    covariates: Any = None
+    lags: int | None = None
+    transition_covariates: Any = None
+    structure: str | None = None
     start: HMM | None = None
     starts: int | None = None
     frozen: Collection[str] = ()
@@ -51,50 +61,106 @@ class Settings:
     prior: Prior | None = None
     labels: Any = None
     validation: Any = None
-    alphabet: Alphabet | Any = None
+    alphabet: Alphabet | Iterable[str] | None = None
     unknown: str | None = None
-    components: int = 2
-    layers: int = 8
-    optimizer: Any = None
+    components: int | None = None
+    layers: int | None = None
+    optimizer: "optax.GradientTransformation | None" = None
     polish: bool = True
     max_iterations: int | None = None
     tolerance: float = 1e-8
     checkpoint: PathLike | None = None
-    progress: Callable[[str, int, int], Any] | None = None
+    progress: Callable[[str, int, int], object] | None = None
 
     def __post_init__(self) -> None:
-        least = {"num_states": 1, "seed": 0, "starts": 1, "components": 1, "layers": 1, "max_iterations": 1}
-        for name, bound in least.items():
-            value = getattr(self, name)
-            if value is not None or name not in ("starts", "max_iterations"):
-                require_whole(name, value, bound)
-        if self.method not in METHODS:
-            raise ValueError(f"method is {self.method!r}, but it must be one of {', '.join(METHODS)}")
+        require_whole("num_states", self.num_states, 1)
+        require_whole("seed", self.seed)
+        for name in ("starts", "components", "layers", "max_iterations", "lags"):
+            if (value := getattr(self, name)) is not None:
+                require_whole(name, value, name != "lags")
+        if self.num_states > MOST_STATES:
+            raise ValueError(
+                f"num_states is {self.num_states:,}, but fit takes at most {MOST_STATES:,}: use fewer, "
+                "or train a larger model with hf.em_step"
+            )
+        memory.require(400 * self.num_states**2, f"fitting {self.num_states:,} states", "use fewer states")
         if not self.tolerance >= 0:
             raise ValueError(f"tolerance is {self.tolerance}, but it cannot be negative")
         if self.prior is not None and not isinstance(self.prior, Prior):
             raise ValueError(f"prior must be an hmmfix.Prior, not {type(self.prior).__name__}")
+        if self.stationary and "initial" in self.frozen_names:
+            raise ValueError("the initial law cannot be both frozen and stationary")
+        self._check_method()
+        self._check_start()
+
+    @property
+    def frozen_names(self) -> frozenset[str]:
+        return frozenset([self.frozen] if isinstance(self.frozen, str) else self.frozen)
+
+    def _check_method(self) -> None:
+        if self.method not in METHODS:
+            raise ValueError(f"method is {self.method!r}, but it must be one of {', '.join(METHODS)}")
+        if self.layers is not None and self.method != "unrolled":
+            raise ValueError('`layers` needs method="unrolled"')
         if self.optimizer is not None and self.method not in ("gradient", "unrolled"):
             raise ValueError('an optimizer needs method="gradient" or method="unrolled"')
         if self.optimizer is not None and not hasattr(self.optimizer, "update"):
             raise ValueError("optimizer must be an optax optimiser, such as optax.adam(0.05)")
-        if wrong := sorted(self.frozen_parts - set(PARTS)):
-            raise ValueError(f"cannot freeze {wrong[0]!r}: the parts are {', '.join(PARTS)}")
-        if self.stationary and "initial" in self.frozen_parts:
-            raise ValueError("the initial law cannot be both frozen and stationary")
-        self._check_start()
-
-    @property
-    def frozen_parts(self) -> frozenset[str]:
-        return frozenset([self.frozen] if isinstance(self.frozen, str) else self.frozen)
 
     def _check_start(self) -> None:
-        if self.start is None:
-            if self.frozen_parts:
+        if (start := self.start) is None:
+            if self.frozen_names:
                 raise ValueError("frozen parts take their values from `start`, which was not given")
             return
-        if not isinstance(self.start, HMM):
-            raise ValueError(f"start must be an hmmfix.HMM, not {type(self.start).__name__}")
-        if self.start.num_states != self.num_states:
-            raise ValueError(f"num_states is {self.num_states}, but start has {self.start.num_states} states")
-        self.start.require_constant_transition("fit")
+        if not isinstance(start, HMM):
+            raise ValueError(f"start must be an hmmfix.HMM, not {type(start).__name__}")
+        if start.num_states != self.num_states:
+            raise ValueError(f"num_states is {self.num_states}, but start has {start.num_states} states")
+        if start.dynamics.num_moves:
+            start.require_constant_transition("fit")
+        if (self.starts or 1) > 1:
+            raise ValueError(f"`start` is the only start, so starts cannot be {self.starts}")
+        for name, own in self._settled_by(start).items():
+            if (given := self._comparable(name)) not in (None, "auto") and given not in own:
+                raise ValueError(
+                    f"`{name}` is {getattr(self, name)!r}, but the start, which settles it, differs"
+                )
+
+    def _settled_by(self, start: HMM) -> dict[str, list[Any]]:
+        """List, for each option that shapes the model, the values that agree with the start."""
+        families = start.emission.by_column()
+        alphabets = [family.alphabet for family in families if family.alphabet]
+        # A family of single numbers has no "full" form to tell from the plain one.
+        names = [
+            (*family.fit_names,) if not family.event_shape else (family.fit_name(),) for family in families
+        ]
+        return {
+            "emission": [
+                (name,) * count for name in set.intersection(*map(set, names)) for count in (1, len(names))
+            ]
+            + [tuple(family.fit_name() for family in families), (families[0].fit_name(),)],
+            "alphabet": [
+                labels for a in alphabets for labels in (a.labels, a.labels[:-1] if a.unknown else ())
+            ],
+            "unknown": [alphabet.unknown for alphabet in alphabets],
+            "components": [family.options().get("components") for family in families],
+            "structure": [start.dynamics.fit_name()],
+            "lags": [start.emission.regressors.lags],
+        }
+
+    def _comparable(self, name: str) -> Any:
+        given = getattr(self, name)
+        if name == "alphabet" and given is not None:
+            return (given if isinstance(given, Alphabet) else Alphabet(given)).labels
+        if name == "emission" and given != "auto":
+            each = (
+                given.values()
+                if hasattr(given, "values")
+                else given
+                if isinstance(given, list | tuple)
+                else [given]
+            )
+            return tuple(
+                one if isinstance(one, str) else one.saved_as or one.__name__.lower() for one in each
+            )
+        return given

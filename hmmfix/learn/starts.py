@@ -1,55 +1,106 @@
-"""Varied starts. Each guesses the state behind a sample of steps, and takes an M-step from that guess.
+"""Varied starts. Each guesses the state behind a sample of steps, and roughly fits a model to that guess.
 
 No one kind of guess serves all data, so they take turns: by the value at a step (or a symbol's context),
 by averages over stretches from short to long, with transitions to match, and at random.
 """
 
 from functools import cached_property
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from hmmfix.emissions import Categorical, Poisson
-from hmmfix.learn import families
-from hmmfix.learn.clusters import k_means, nearest
+from hmmfix import backend
+from hmmfix.emissions import Emission
+from hmmfix.kmeans import k_means, nearest
+from hmmfix.learn import tuning
 from hmmfix.learn.contexts import pair_counts, states_by_context
+from hmmfix.learn.coordinates import encode
 from hmmfix.learn.problem import Problem
-from hmmfix.learn.space import Extra, Space, em_update, in_lanes, pack
-from hmmfix.learn.windows import MANY_STATES
-from hmmfix.sizes import round_up
+from hmmfix.probabilities import Probabilities
 
-_MOST_STEPS = 1 << 20
-_SYMBOL_FEATURES = 16
+# A state for each of some steps, and a transition matrix.
+Guess = tuple[np.ndarray, np.ndarray]
+
+
+def varied_starts(problem: Problem, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Return `count` starts as vectors, or the user's own."""
+    if problem.settings.start is not None:
+        return problem.theta[None].copy()
+    guesser = _Guesser(problem, rng)
+    with backend.eagerly():
+        thetas = np.stack([guesser.start(number) for number in range(count)])
+    return thetas + tuning.JITTER * rng.normal(size=thetas.shape) * problem.movable
+
+
+def assembled(problem: Problem, initial: np.ndarray, moves: np.ndarray, emission: Emission) -> np.ndarray:
+    """Return the vector of the model with this emission, and a chain in proportion to these counts."""
+    dynamics, initial = problem.base.dynamics, initial / initial.sum()
+    with backend.eagerly():
+        dynamics = dynamics.from_moves(moves / moves.sum(1, keepdims=True), **dynamics.options())
+    initial_law = Probabilities(initial, np.zeros_like(initial))  # type: ignore[arg-type]
+    return encode(problem.base.evolve(initial_law=initial_law, dynamics=dynamics, emission=emission))
 
 
 class _Guesser:
     def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
-        self.problem, self.rng, self.states = problem, rng, problem.base.num_states
-        self.families = families.by_column(problem.base.emission)
-        self.steps = problem.windows.subset(_MOST_STEPS // len(self.families)).steps()
-        self.size = min(round_up(len(self.steps)), round_up(max(2048, 32 * self.states)))
+        self.problem, self.rng, self.states = problem, rng, problem.num_states
+        self.families, self.emission = (
+            problem.base.emission.by_column(),
+            problem.without_labels(problem.base.emission),
+        )
+        self.steps = problem.sample_steps[:, : len(self.families)]
+        self.observed = np.flatnonzero(~np.isnan(self.steps).all(1))
+
+    def start(self, number: int) -> np.ndarray:
+        turn, kind = divmod(number, 4)
+        is_plain = self.problem.base.dynamics.is_exchangeable
+        by_context = kind == 0 if self.states <= tuning.MANY_STATES else kind != 3
+        if self.problem.base.emission.as_categorical() and by_context and is_plain and len(self.observed):
+            moves, emission = self._by_context()
+            return assembled(self.problem, np.ones(self.states), moves, emission)
+
+        among = self.observed if len(self.observed) else np.arange(len(self.steps))
+        places = self.rng.choice(
+            among, min(len(among), max(tuning.START_STEPS, 32 * self.states)), replace=False
+        )
+        if not is_plain and number % 8 == 1:
+            guess, moves = self._by_time(places)
+        elif kind % 2:
+            guess, moves = self._by_stretches(places, number // 2)
+        else:
+            guess, moves = self._at_random(places, turn) if kind else self._by_values(places, turn)
+        if number % 3 == 0:
+            guess = self._with_atoms(places, guess, number // 3)
+        if self.problem.settings.labels is not None:
+            guess = self._agreeing(guess, np.nan_to_num(self.steps[places, -1], nan=-1).astype(int))
+        elif not is_plain:
+            numbers = self.problem.base.dynamics.numbering(
+                guess, self._features[0][places, 0], self._times[places]
+            )
+            guess, moves = numbers[guess], moves[np.ix_(*[np.argsort(numbers)] * 2)]
+        emission = self.emission.refitted(self.problem.filled_steps(places, self.rng), self._weights(guess))
+        return assembled(self.problem, np.ones(self.states), moves, self.problem.with_labels(emission))
+
+    def _weights(self, guess: np.ndarray) -> np.ndarray:
+        """Return one-hot weights, except that a state with hardly a step gets a little of every step."""
+        weights = (guess[:, None] == np.arange(self.states)) + 1e-7
+        return weights + (weights.sum(0) < 2.5) / len(guess)
+
+    @cached_property
+    def _times(self) -> np.ndarray:
+        return self.problem.sample.times()
 
     @cached_property
     def _features(self) -> tuple[np.ndarray, np.ndarray]:
         """Each step as reals with 0 for a gap, and running sums of those and of their sizes."""
         plain, sizes = [], []
         for family, column in zip(self.families, self.steps.T, strict=True):
-            if isinstance(family, Categorical):
-                count = family.num_symbols
-                codes = (
-                    np.eye(count)
-                    if count <= _SYMBOL_FEATURES
-                    else self.rng.normal(size=(count, _SYMBOL_FEATURES)) / 4
-                )
-                symbols = np.where(column >= 0, column, -1).astype(int)
-                plain.append(np.vstack([codes, codes.mean(0)]).astype(np.float32)[symbols])
+            if symbols := family.as_categorical():
+                count, width = symbols.num_symbols, tuning.SYMBOL_FEATURES
+                codes = np.eye(count) if count <= width else self.rng.normal(size=(count, width)) / 4
+                codes = np.vstack([codes, codes.mean(0)]).astype(np.float32)
+                plain.append(codes[np.nan_to_num(column, nan=-1).astype(int)])
                 continue
-            values = column.astype(np.float64)
-            if not families.gaussians(family):
-                values = np.where(values < 0, np.nan, values)
-                values = np.sqrt(abs(values)) if isinstance(family, Poisson) else values
+            values = family.stabilised(column)
             known = values[~np.isnan(values)]
             values = np.nan_to_num(values - np.median(known)) if len(known) else np.zeros(len(values))
             values = np.clip(values / (values.std() or 1), -8, 8)
@@ -74,51 +125,60 @@ class _Guesser:
     def _counted_moves(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
         counts = pair_counts(before, after, self.states, self.states) + 1e-3
         counts *= np.exp(self.rng.normal(size=counts.shape) * np.log(self.states) / 6)
-        open_share = 0.5 if self.states > MANY_STATES else 0.2
+        open_share = 0.5 if self.states > tuning.MANY_STATES else 0.2
         return (1 - open_share) * counts / counts.sum(1, keepdims=True) + open_share * self._random_moves()
 
-    def by_stretches(self, places: np.ndarray, turn: int) -> tuple[np.ndarray, np.ndarray]:
+    def _by_context(self) -> tuple[np.ndarray, Emission]:
+        symbols = self.steps[self.observed[: max(1 << 15, 2048 * self.states)], 0].astype(int)
+        guess = states_by_context(self.rng, symbols, self.states)
+        # Each symbol once, weighted by its counts, stands for all its occurrences.
+        counts = pair_counts(symbols, guess, symbols.max() + 1, self.states)
+        return self._counted_moves(guess[:-1], guess[1:]), self.emission.refitted(
+            np.arange(len(counts)), counts
+        )
+
+    def _by_stretches(self, places: np.ndarray, turn: int) -> Guess:
         longest = max(min(len(self.steps) / (4 * self.states), 4096), 2)
         # The golden ratio spreads any number of turns evenly over the range.
         span = min(round(2 * (longest / 2) ** ((0.3 + 0.618 * turn) % 1)), len(self.steps))
         points = self._averages(places, span)
         return nearest(points, k_means(self.rng, points, self.states)), self._sticky(1 - 0.5 / span)
 
-    def by_values(self, places: np.ndarray, turn: int) -> tuple[np.ndarray, np.ndarray]:
+    def _by_values(self, places: np.ndarray, turn: int) -> Guess:
         features = self._features[0]
         centres = k_means(self.rng, features[places], self.states, rounds=6 if turn < 4 else turn % 3)
         now, then = (nearest(features[at], centres) for at in (places, (places + 1) % len(features)))
         return now, self._sticky(0.85) if turn % 2 else self._counted_moves(now, then)
 
-    def at_random(self, places: np.ndarray, turn: int) -> tuple[np.ndarray, np.ndarray]:
+    def _by_time(self, places: np.ndarray) -> Guess:
+        """Cut each sequence into a stretch for each state, as suits a chain that passes through them in turn."""
+        edges = np.cumsum(self.rng.dirichlet(np.full(self.states, 8.0)))[:-1]
+        stay = 1 - min(self.states / self.problem.sample.sequence_lengths.mean(), 0.5)
+        return np.searchsorted(edges, self._times[places]), self._sticky(stay)
+
+    def _at_random(self, places: np.ndarray, turn: int) -> Guess:
         points = self._averages(places, 1)
         pull = points @ self.rng.normal(size=(points.shape[1], self.states)) * self.rng.uniform(1, 3)
         guess = np.argmax(pull + self.rng.gumbel(size=pull.shape), 1)
         return guess, self._sticky(0.8) if turn % 3 == 2 else self._random_moves()
 
-    def counts(self, number: int) -> np.ndarray:
-        """Return the statistics of start `number`."""
-        problem, states = self.problem, self.states
-        turn, kind = divmod(number, 4)
-        if problem.is_symbolic and (kind == 0 if states <= MANY_STATES else kind != 3):
-            symbols = self.steps[self.steps >= 0].astype(int)
-            symbols = symbols[: max(1 << 15, 2048 * states)]
-            guess = states_by_context(self.rng, symbols, states)
-            emitted = pair_counts(guess, symbols, states, problem.space.counts.shapes[-1][-1])
-            return self._joined(self._counted_moves(guess[:-1], guess[1:]), self._blurred(emitted))
-        steps = len(self.steps)
-        places = np.resize(self.rng.choice(steps, min(steps, self.size), replace=False), self.size)
-        if kind % 2:
-            guess, moves = self.by_stretches(places, number // 2)
-        else:
-            guess, moves = self.at_random(places, turn) if kind else self.by_values(places, turn)
-        if problem.settings.labels is not None:
-            guess = self._agreeing(guess, self.steps[places, -1].astype(int))
-        values = self.steps[places].reshape(-1, *problem.base.emission.event_shape)
-        sums = in_lanes(_statistics, problem.em_space, 1, (guess[None],), problem.theta, values)[0]
-        if problem.is_symbolic:
-            sums = self._blurred(sums.reshape(states, -1))
-        return self._joined(moves, sums)
+    def _with_atoms(self, places: np.ndarray, guess: np.ndarray, turn: int) -> np.ndarray:
+        """Give the commonest values that repeat exactly a state each, and cluster the other steps again."""
+        matches = (
+            (self.steps[places, None] == self.problem.priors.atoms)
+            .transpose(1, 2, 0)
+            .reshape(-1, len(places))
+        )
+        matches = matches[matches.any(1) & ~matches.all(1)]
+        if not len(matches) or self.states == 1:
+            return guess
+        most = min(len(matches), self.states - 1)
+        chosen = matches[np.argsort(-matches.sum(1), kind="stable")[: most - turn % most]]
+        is_atom, points = chosen.any(0), self._features[0][places]
+        if is_atom.all():
+            return chosen.argmax(0)
+        others = nearest(points, k_means(self.rng, points[~is_atom], self.states - len(chosen)))
+        return np.where(is_atom, chosen.argmax(0), len(chosen) + others)
 
     def _agreeing(self, guess: np.ndarray, known: np.ndarray) -> np.ndarray:
         """Follow the known labels, and elsewhere rename each guess to the label that it meets most."""
@@ -128,31 +188,3 @@ class _Guesser:
             guessed, name = np.unravel_index(met.argmax(), met.shape)
             names[guessed], met[guessed], met[:, name] = name, -1, -1
         return np.where(known >= 0, known, names[guess])
-
-    def _blurred(self, emitted: np.ndarray) -> np.ndarray:
-        overall = (emitted.sum(0) + 1) / (emitted.sum() + emitted.shape[1])
-        blur = 0.1 * emitted.sum(1, keepdims=True) + 1
-        return 1e3 * (emitted + blur * overall * self.rng.uniform(0.5, 1.5, emitted.shape))
-
-    def _joined(self, moves: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        return np.concatenate([np.ones(self.states), 1e3 * moves.ravel(), sums.ravel()])
-
-
-def _statistics(space: Space, guess: Any, theta: Any, values: Any) -> Any:
-    emission = space.model(theta).emission
-    x = emission.blank(values, jnp.ones(len(values), bool))
-    return pack(emission.statistics(x, jax.nn.one_hot(guess, emission.num_states)))
-
-
-def varied(problem: Problem, count: int, lanes: int, rng: np.random.Generator) -> np.ndarray:
-    """Return `count` starts, or the user's own."""
-    if problem.settings.start is not None:
-        return problem.theta[None].copy()
-    guesser = _Guesser(problem, rng)
-    counts = np.stack([guesser.counts(number) for number in range(count)])
-    d = guesser.states
-    soft = Extra(np.zeros(d), np.zeros((d, d)), *np.array([0, 0.1 * guesser.size / d, 1e-3]))
-    rows = (np.tile(problem.theta, (count, 1)), counts)
-    thetas = in_lanes(em_update, problem.em_space, lanes, rows, soft).onward
-    # States that were guessed alike would stay alike for ever.
-    return thetas + 0.003 * rng.normal(size=thetas.shape) * problem.free

@@ -1,87 +1,85 @@
-"""Stages that learn from mini-batches, and the first of them: stepwise EM."""
+"""Learning from mini-batches of windows: the loop that all such methods share, and stepwise EM."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
 
 import numpy as np
 
-from hmmfix.learn.pool import Pool, Stage
+from hmmfix.learn import tuning
+from hmmfix.learn.candidates import Candidates
+from hmmfix.learn.objectives import Exact, Unrolled
+from hmmfix.learn.runner import Run
 
-_ROUNDS = 28
-_EARLY_SMOOTHING = 0.004
-_EARLY_HANDICAP = 1.1
-# With no states to spare, handicaps gain little, and can merge states that the data needs apart.
-_TOO_FEW_TO_HANDICAP = 64
+# From the candidates, a mini-batch's windows and the update's number, to the candidates after the update and
+# the mini-batch's log-likelihoods before it.
+Learner = Callable[[Candidates, np.ndarray, int], tuple[Candidates, np.ndarray]]
 
 
-@dataclass(frozen=True)
-class Stochastic(Stage):
-    """An update for each of `batches`, on that many windows, in rounds. Early rounds halve the starts."""
+def progress_of(batch_sizes: np.ndarray) -> np.ndarray:
+    """Return the share of the work that is done before each update."""
+    return (np.cumsum(batch_sizes) - batch_sizes) / batch_sizes.sum()
 
-    batches: np.ndarray
-    patience = 10
 
-    @property
-    def steps(self) -> int:
-        return min(_ROUNDS, len(self.batches))
-
-    @cached_property
-    def progress(self) -> np.ndarray:
-        """The share of the work that is done before each update."""
-        return (np.cumsum(self.batches) - self.batches) / self.batches.sum()
-
-    def learn(self, pool: Pool, index: np.ndarray, update: int) -> tuple[Pool, np.ndarray]:
-        """Return the pool after one update, and the log-likelihoods of the windows before it."""
-        raise NotImplementedError
-
-    def advance(self, pool: Pool, step: int, rng: np.random.Generator) -> Pool:
-        kept = len(pool.theta) if step < 2 or step % 2 else -(-len(pool.theta) // 2)
-        pool, seen = pool.take(pool.ranking()[:kept]), self.expectation.windows.seen
-        if pool.messages.shape[2] != len(seen):  # The pool comes from a subset of these windows.
-            messages = self.expectation.fresh_messages(kept, self.problem.base.num_states)
-            pool = pool._replace(messages=messages, counts=pool.counts * len(seen) / pool.messages.shape[2])
-        total, count, order = np.zeros(kept), 0, np.zeros(0, int)
-        for update in np.flatnonzero(((self.progress + 1e-12) * self.steps).astype(int) == step).tolist():
-            size = self.batches[update]
-            order = rng.permutation(len(seen)) if len(order) < size else order
+def by_mini_batches(
+    run: Run, phase: str, objective: Exact | Unrolled, batch_sizes: np.ndarray, learn: Learner
+) -> None:
+    """Take an update for each batch size, in rounds. Every other round drops the worse half of the candidates."""
+    rounds, windows = min(tuning.ROUNDS, len(batch_sizes)), objective.windows
+    round_of = ((progress_of(batch_sizes) + 1e-12) * rounds).astype(int)
+    for step, rng in run.steps(phase, rounds, tuning.PATIENCE_OF_MINI_BATCHES):
+        count = len(run.candidates.theta)
+        candidates = run.candidates.leaders(count if step < 2 or step % 2 else -(-count // 2))
+        if not step:  # The candidates were evaluated on a subset of the windows, or by another objective.
+            statistics = candidates.statistics * windows.count / candidates.messages.shape[2]
+            candidates = candidates._replace(messages=objective.fresh_messages(count), statistics=statistics)
+        total, seen, order = np.zeros(len(candidates.theta)), 0, np.zeros(0, int)
+        for update in np.flatnonzero(round_of == step).tolist():
+            size = batch_sizes[update]
+            order = rng.permutation(windows.count) if len(order) < size else order
             index, order = np.sort(order[:size]), order[size:]
-            pool, log_likelihoods = self.learn(pool, index, update)
-            total, count = total + log_likelihoods, count + seen[index].sum()
-        if not count:
-            return pool
-        estimate = np.where(np.isfinite(total), total, -np.inf) * self.problem.num_observations / count
-        return pool._replace(log_likelihood=estimate, objective=estimate)
+            candidates, log_likelihoods = learn(candidates, index, update)
+            total, seen = total + log_likelihoods, seen + windows.seen[index].sum()
+        if seen:
+            estimate = np.where(np.isfinite(total), total, -np.inf) * run.problem.num_observations / seen
+            candidates = candidates._replace(log_likelihood=estimate, objective=estimate)
+        run.record(candidates)
 
 
-@dataclass(frozen=True)
-class Stepwise(Stochastic):
+def stepwise_em(run: Run, phase: str, exact: Exact, batch_sizes: np.ndarray) -> None:
     """EM on running statistics, into which each mini-batch's are blended with a falling weight."""
+    problem, work_left = run.problem, 1 - progress_of(batch_sizes)
 
-    def learn(self, pool: Pool, index: np.ndarray, update: int) -> tuple[Pool, np.ndarray]:
-        problem, left = self.problem, 1 - self.progress[update]
-        found = self.expectation.some(self._handicapped(pool.theta, update), pool.messages, index)
-        scale = len(self.expectation.windows.lengths) / len(index)
+    def learn(candidates: Candidates, index: np.ndarray, update: int) -> tuple[Candidates, np.ndarray]:
+        left, scale, d = work_left[update], exact.windows.count / len(index), problem.num_states
+        found = exact.expect(_handicapped(exact, candidates.theta, update, left), candidates.messages, index)
         # The last weights average over about one pass, which is all the data has to tell.
         weight = max(0.7 * left**1.5, 1 / scale)
-        counts = (1 - weight) * pool.counts + weight * scale * np.nan_to_num(found.counts)
+        statistics = (1 - weight) * candidates.statistics + weight * scale * np.nan_to_num(found.statistics)
         # What a few mini-batches happen to lack must not die out, so early updates are smoothed more.
-        d, extra = problem.base.num_states, problem.extra
-        more = _EARLY_SMOOTHING * left**2 * (1 - 1 / scale) * problem.num_observations / d
-        extra = extra._replace(transition=extra.transition + more / d, smoothing=extra.smoothing + more)
-        step = self.update(pool.theta, counts, extra)
-        return pool._replace(theta=step.onward, counts=counts, collapses=step.collapses), found.log_likelihood
+        more, priors = (
+            tuning.EARLY_SMOOTHING * left**2 * (1 - 1 / scale) * problem.num_observations / d,
+            problem.priors,
+        )
+        priors = priors._replace(transition=priors.transition + more / d, smoothing=priors.smoothing + more)
+        moved = exact.update(candidates.theta, statistics, priors)
+        candidates = candidates._replace(theta=moved.onward, statistics=statistics, collapses=moved.collapses)
+        return candidates, found.log_likelihood
 
-    def _handicapped(self, thetas: np.ndarray, update: int) -> np.ndarray:
-        """Make each of many states easier or harder to enter, at random and less and less.
+    by_mini_batches(run, phase, exact, batch_sizes, learn)
 
-        Like dropout, this lets idle states take work from busy ones, and the model then generalises better.
-        """
-        problem, d = self.problem, self.problem.base.num_states
-        if d <= _TOO_FEW_TO_HANDICAP or not problem.is_symbolic or problem.settings.start is not None:
-            return thetas
-        spread = _EARLY_HANDICAP * (1 - self.progress[update])
-        handicaps = np.random.default_rng([problem.settings.seed, update]).normal(0, spread, d)
-        thetas = thetas.copy()
-        for theta in thetas:
-            problem.space.layout.unpack(theta).transition[:] += handicaps
+
+def _handicapped(exact: Exact, thetas: np.ndarray, update: int, work_left: float) -> np.ndarray:
+    """Make each of many states easier or harder to enter, at random and less and less.
+
+    Like dropout, this lets idle states take work from busy ones, and the model then generalises better.
+    """
+    problem, d = exact.problem, exact.problem.num_states
+    is_symbolic = problem.base.emission.as_categorical() and problem.base.dynamics.has_one_matrix
+    if d <= tuning.TOO_FEW_TO_HANDICAP or not is_symbolic or problem.settings.start is not None:
         return thetas
+    handicaps = np.random.default_rng([problem.settings.seed, update]).normal(
+        0, tuning.EARLY_HANDICAP * work_left, d
+    )
+    thetas = thetas.copy()
+    for theta in thetas:
+        problem.space.parameters.unpack(theta).transition[:] += handicaps
+    return thetas

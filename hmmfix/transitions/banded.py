@@ -116,11 +116,11 @@ class Banded(Tabular):
         band = np.take_along_axis(moves, targets, 1) * is_state
         return cls(band / band.sum(1, keepdims=True), offsets)
 
-    def arranged(self, guess: np.ndarray, values: np.ndarray, times: np.ndarray) -> np.ndarray:
+    def numbering(self, guess: np.ndarray, values: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Line the states up in time if the chain cannot go back, and otherwise by their values."""
         keys, d = times if min(self.offsets) >= 0 else values, self.num_states
         means = np.bincount(guess, keys, d) / np.maximum(np.bincount(guess, minlength=d), 1)
-        return np.argsort(np.argsort(means))[guess]
+        return np.argsort(np.argsort(means))
 
 
 def _places(states: int, offsets: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:

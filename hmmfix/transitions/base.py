@@ -2,13 +2,16 @@
 
 from typing import Any, ClassVar, Self
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree
 
 from hmmfix.kernels import backward
 from hmmfix.kernels.moves import MatrixMoves, Moves
 from hmmfix.kernels.semirings import Semiring
+from hmmfix.parameters import ratio
 from hmmfix.part import Layout, Limits, Part
 from hmmfix.probabilities import Probabilities
 from hmmfix.pytree import is_traced
@@ -58,6 +61,10 @@ class Transition(Part):
         """Return a pytree of sums over the moves in `posterior`: by default, their expected counts."""
         return backward.transition_counts(moves, posterior, weights)
 
+    def empty_statistics(self) -> PyTree:
+        """Return zeros in the shapes that `statistics` gives."""
+        return jnp.zeros((self.num_states, self.num_states))
+
     def expected_log_likelihood(self, statistics: PyTree) -> Array:
         """Return a function of the parameters that has the log-likelihood's gradient, by Fisher's identity."""
         return self.matrix().log_likelihood(statistics)
@@ -70,21 +77,42 @@ class Transition(Part):
         """Return the transition that fits the statistics best. `limits.pseudo_count` is `[d, d]`."""
         raise ValueError(f"EM needs {type(self).__name__} to define `maximise`")
 
+    def maximise_stationary(self, statistics: PyTree, first: Float[Array, " d"], limits: Limits) -> Self:
+        """The M-step if the sequences' `first` states, as counts, are drawn from the stationary law."""
+        raise ValueError(
+            f'EM with a stationary start cannot fit {type(self).__name__}: use method="gradient"'
+        )
+
+    @property
+    def can_maximise(self) -> bool:
+        return type(self).maximise is not Transition.maximise
+
     @property
     def has_m_step(self) -> bool:
-        return type(self).maximise is not Transition.maximise
+        """Whether `statistics` are sufficient, so that they can be averaged and `maximise` never overshoots."""
+        return self.can_maximise
+
+    def stationary_law(self) -> Float[Array, " d"]:
+        """Return the chain's one stationary law, by a linear solve that is cheap to differentiate."""
+        matrix, d = self.matrix().values, self.num_states
+        law = jnp.maximum(jnp.linalg.solve((jnp.eye(d) - matrix + 1).T, jnp.ones(d)), 0)
+        return law / law.sum()
+
+    def has_zeros(self) -> bool:
+        """Tell whether some move is impossible, or as good as that, so that the chain may never forget."""
+        return bool(self.lower_bound().min() < 1e-60)
 
     @classmethod
     def from_moves(cls, moves: Float[np.ndarray, "d d"], **options: Any) -> Self:
         """Return the transition of this kind that is nearest to a dense one, for `fit` to start from."""
         raise ValueError(f"{cls.__name__} defines no `from_moves`, so fit needs a `start`")
 
-    def arranged(self, guess: np.ndarray, values: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Renumber a guess at the states of some steps to suit this structure.
+    def numbering(self, guess: np.ndarray, values: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Return the number that suits each state in this structure, given a guess at the states of some steps.
 
         `values` holds a number for each of those steps, and `times` how far along its sequence it lies.
         """
-        return guess
+        return np.arange(self.num_states)
 
 
 class Tabular(Transition):
@@ -103,11 +131,28 @@ class Tabular(Transition):
         """Pick, from an array shaped like the matrix, the entries that the table holds."""
         return dense
 
+    def empty_statistics(self) -> Array:
+        return jnp.zeros(self._probs.values.shape)
+
     def expected_log_likelihood(self, statistics: Array) -> Array:
         return self._probs.log_likelihood(statistics)
 
     def maximise(self, statistics: Array, limits: Limits) -> Self:
         return self.evolve(_probs=self._probs.reestimated(statistics, self.entries(limits.pseudo_count)))
+
+    def maximise_stationary(self, statistics: Array, first: Array, limits: Limits) -> Self:
+        """Iterate the plain M-step, with counts added for the pull that the stationary law passes on."""
+
+        def maximised(probs: Array) -> Self:
+            current = self.evolve(_probs=Probabilities.plain(probs))
+            law, matrix = current.stationary_law(), current.matrix().values
+            worth = jnp.linalg.solve(jnp.eye(len(law)) - matrix + law[None], ratio(first, law, 0))
+            # Any constant may be taken from a row's derivative; this one keeps the counts positive.
+            pull = law[:, None] * matrix * (worth - worth.min())[None]
+            return current.maximise(statistics + self.entries(pull), limits)
+
+        damped = lax.fori_loop(0, 30, lambda _, p: (p + maximised(p)._probs.values) / 2, self._probs.linear())
+        return maximised(damped)
 
     def log_prior(self, limits: Limits) -> Array:
         return self._probs.log_likelihood(self.entries(limits.pseudo_count))

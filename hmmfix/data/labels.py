@@ -1,21 +1,21 @@
-"""Known states, which become one more column of the observations: each state emits its own number."""
+"""Known states, which a fit reads as one more column of the observations: each state emits its own number."""
 
 from typing import Any
 
 import numpy as np
 
 from hmmfix.alphabet import MISSING, Alphabet
-from hmmfix.batch import Batch, as_array
-from hmmfix.learn.survey import present
+from hmmfix.data.arrays import as_array
+from hmmfix.data.batch import Batch
 
 
-def attach(batch: Batch, labels: Any, states: int) -> tuple[Batch, tuple[str, ...] | None]:
-    """Return the widened batch, and the states' names in order if the labels are names."""
+def attach(batch: Batch, labels: Any, states: int, position: int) -> tuple[Batch, tuple[str, ...] | None]:
+    """Insert the labels as the column at `position`. If they are names, return those too, in order."""
     rows = [_array(row) for row in labels] if batch.form == "list" else [_array(labels)]
-    known = present(np.concatenate([row.ravel() for row in rows]))
+    known = set().union(*(row.ravel().tolist() for row in rows if row.dtype == object))
     names = None
-    if known.dtype == object:
-        names = tuple(sorted({str(label) for label in known.tolist() if label != MISSING}))
+    if any(isinstance(label, str) for label in known):
+        names = tuple(sorted(str(label) for label in known - {None, MISSING} if label == label))
         if len(names) > states:
             raise ValueError(f"labels name {len(names)} states, but num_states is {states}")
         alphabet = Alphabet(names)
@@ -27,13 +27,15 @@ def attach(batch: Batch, labels: Any, states: int) -> tuple[Batch, tuple[str, ..
         is_known = (np.arange(column.shape[1]) < group.lengths[:, None]) & ~np.isnan(column)
         column = np.where(is_known, column, MISSING)
         if (wrong := ~np.isin(column, np.arange(MISSING, states))).any():
-            row, position = np.argwhere(wrong)[0]
+            row, step = np.argwhere(wrong)[0]
             raise ValueError(
-                f"sequence {group.numbers[row]}, position {position}: "
-                f"the label is {column[row, position]:g}, "
+                f"sequence {group.numbers[row]}, position {step}: the label is {column[row, step]:g}, "
                 f"but it must be a state from 0 to {states - 1}, or -1 where unknown"
             )
-        groups.append(group._replace(values=np.dstack([group.values, column])))
+        values = np.atleast_3d(group.values)
+        groups.append(
+            group._replace(values=np.dstack([values[..., :position], column, values[..., position:]]))
+        )
     return batch._replace(groups=groups), names
 
 

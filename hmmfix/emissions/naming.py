@@ -1,0 +1,199 @@
+"""From the names of families, or from the data alone, to an emission of the right shape."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hmmfix import memory
+from hmmfix.alphabet import MISSING, Alphabet
+from hmmfix.data.survey import Column, Expected, Survey
+from hmmfix.emissions.base import Emission
+from hmmfix.emissions.categorical import Categorical
+from hmmfix.emissions.product import Product
+from hmmfix.part import Regressors
+
+# A name, "auto" or a class of the user's own; or one of these for each column.
+Family = str | type[Emission]
+Asked = Family | Sequence[Family] | Mapping[str, Family]
+
+# "auto" takes integers below this for symbols. Larger ones may as well be counts or measurements.
+FEW_SYMBOLS = 8
+_SAMPLE = 2048
+
+
+class Request(NamedTuple):
+    """What `fit` was told of the emission. Each of `options` that is not None must apply to some column."""
+
+    asked: Asked
+    num_states: int
+    options: Mapping[str, Any]
+    regressors: Regressors
+
+
+def families(with_covariates: bool = False) -> dict[str, type[Emission]]:
+    """Return the families that `fit` can be asked for, by name."""
+    found = [family for family in Emission.subclasses() if family.takes_covariates == with_covariates]
+    return dict(sorted((name, family) for family in found for name in family.fit_names))
+
+
+def expected(asked: Asked) -> Expected:
+    """Say what the family tells of a step of data."""
+    if isinstance(asked, list | tuple | Mapping):
+        return "columns"
+    if asked == "auto":
+        return "anything"
+    family = families(True).get(asked) if isinstance(asked, str) and asked not in families() else None
+    family = family or _look_up(asked, with_covariates=getattr(asked, "takes_covariates", False))[0]
+    return "symbols" if issubclass(family, Categorical) else "counts" if family.is_discrete else "reals"
+
+
+def family_for(column: Column, remedy: str = "the emission family") -> str:
+    """The rule of `emission="auto"`: labels and integers under 8 are symbols, and reals are Gaussian."""
+    numbers = column.numbers[column.numbers == column.numbers]
+    if column.labels or (column.is_integer and ((numbers >= MISSING) & (numbers < FEW_SYMBOLS)).all()):
+        return "categorical"
+    if not column.is_integer and (numbers % 1 != 0).any():
+        return "gaussian"
+    what = "these whole numbers" if column.name is None else f"the whole numbers in column {column.name!r}"
+    raise ValueError(
+        f"{what} may be counts, measurements or symbols: name {remedy}, as poisson, gaussian or categorical"
+    )
+
+
+def template(found: Survey, request: Request) -> Emission:
+    """Return an emission with the shape and the labels that the data needs. Its parameters mean nothing."""
+    asked, columns = request.asked, found.columns
+    if isinstance(asked, Mapping):
+        columns = _named(columns, list(asked))
+    if isinstance(asked, str | type):
+        chosen = _guessed(columns) if asked == "auto" else [asked] * len(columns)
+    elif len(asked) != len(columns):
+        raise ValueError(f"emission names {len(asked)} families, but obs has {len(columns)} columns")
+    else:
+        given = asked.values() if isinstance(asked, Mapping) else asked
+        chosen = [family_for(c) if name == "auto" else name for name, c in zip(given, columns, strict=True)]
+
+    names = tuple(column.name for column in columns if column.name is not None) or None
+    builder = _Builder(request, len(columns))
+    is_one_family = (
+        isinstance(asked, str | type) and len(set(chosen)) == 1 and not isinstance(found.obs, Mapping)
+    )
+    if is_one_family and (not found.is_vector or builder.takes_vectors(chosen[0])):
+        emission = builder.build(chosen[0], columns, found.is_vector)
+    else:
+        emission = Product([builder.build(name, [c], False) for name, c in zip(chosen, columns, strict=True)])
+    builder.require_all_used()
+    return emission.evolve(names=names if emission.event_shape else None)
+
+
+def _named(columns: list[Column], names: list[str]) -> list[Column]:
+    if columns[0].name is None:
+        return [column._replace(name=name) for column, name in zip(columns, names, strict=False)] + columns[
+            len(names) :
+        ]
+    by_name = {column.name: column for column in columns}
+    if absent := [name for name in names if name not in by_name]:
+        raise ValueError(f"the column {absent[0]!r} is absent")
+    return [by_name[name] for name in names]
+
+
+def _guessed(columns: list[Column]) -> list[Family]:
+    """Whole numbers beside reals are reals too, if they share an array with them or never change."""
+    are_reals = [not (c.labels or c.is_integer) and bool((c.numbers % 1 > 0).any()) for c in columns]
+
+    def is_real_too(column: Column) -> bool:
+        return not column.labels and (
+            column.name is None or np.nanmin(column.numbers) == np.nanmax(column.numbers)
+        )
+
+    return [
+        "gaussian" if any(are_reals) and is_real_too(column) else family_for(column) for column in columns
+    ]
+
+
+def _look_up(asked: Any, with_covariates: bool) -> tuple[type[Emission], Mapping[str, Any]]:
+    if isinstance(asked, type) and issubclass(asked, Emission):
+        if asked.takes_covariates != with_covariates:
+            raise ValueError(
+                f"{asked.__name__} {'takes no' if with_covariates else 'needs'} covariates or lags"
+            )
+        return asked, {}
+    if not isinstance(asked, str):
+        raise ValueError(
+            "emission must be a family's name or class; to begin from given parameters, pass `start`"
+        )
+    if asked not in (known := families(with_covariates)):
+        choices = f"with covariates or lags it must be one of {', '.join(known) or 'your own classes'}"
+        choices = choices if with_covariates else f"it must be auto or one of {', '.join(known)}"
+        raise ValueError(f"emission is {asked!r}, but {choices}")
+    return known[asked], known[asked].fit_names[asked]
+
+
+class _Builder:
+    def __init__(self, request: Request, num_columns: int) -> None:
+        self.request = request
+        self.regressors = request.regressors._replace(
+            lagged_columns=num_columns * bool(request.regressors.lags)
+        )
+        self.unused = {name for name, value in request.options.items() if value is not None}
+
+    def takes_vectors(self, name: Family) -> bool:
+        return _look_up(name, bool(self.regressors.width))[0].event_shape is not Emission.event_shape
+
+    def build(self, name: Family, columns: list[Column], is_vector: bool) -> Emission:
+        family, meant = _look_up(name, bool(self.regressors.width))
+        takes, options = inspect.signature(family.from_weights).parameters, dict(meant)
+        if "alphabet" in takes:
+            options |= self._symbols(columns[0])
+        elif labelled := [column for column in columns if column.labels]:
+            raise ValueError(
+                f"{family.__name__} emissions take numbers, not labels like {min(labelled[0].labels)!r}"
+            )
+        given = {key: value for key, value in self.request.options.items() if value is not None}
+        options = {key: value for key, value in given.items() if key in takes} | options
+        self.unused -= {*takes, "unknown"} if "alphabet" in takes else set(takes)
+
+        rng = np.random.default_rng(0)
+        x = np.stack([_sample(rng, column, family) for column in columns], 1)
+        if self.regressors.width:
+            options["covariates"] = rng.normal(size=(len(x), self.regressors.width))
+        weights = rng.dirichlet(np.ones(self.request.num_states), len(x))
+        with np.errstate(all="ignore"):  # A value outside the support is named later, with its place.
+            emission = family.from_weights(x if is_vector else x[:, 0], weights, **options)
+        if emission.num_states != self.request.num_states:
+            raise ValueError(
+                f"{family.__name__}.from_weights gave {emission.num_states} states for weights of {weights.shape[1]}"
+            )
+        return emission.evolve(regressors=self.regressors)
+
+    def _symbols(self, column: Column) -> dict[str, Any]:
+        given, unknown = self.request.options.get("alphabet"), self.request.options.get("unknown")
+        if isinstance(given, Alphabet):
+            given, unknown = given.labels, given.unknown if unknown is None else unknown
+        if given is None and not column.labels:
+            if unknown is not None:
+                raise ValueError("`unknown` is a label, but these symbols are integers: make strings of them")
+            alphabet, size = None, int(column.numbers[np.isfinite(column.numbers)].max(initial=0)) + 1
+        else:
+            labels = list(Alphabet(sorted(column.labels) if given is None else given).labels)
+            alphabet = Alphabet(
+                labels if unknown is None or unknown in labels else [*labels, unknown], unknown
+            )
+            size = len(alphabet)
+        advice = "number the symbols from 0, or keep only the commonest labels"
+        memory.require(400 * self.request.num_states * size, f"fitting {size:,} symbols", advice)
+        return {"alphabet": alphabet, "symbols": size}
+
+    def require_all_used(self) -> None:
+        if self.unused:
+            raise ValueError(f"`{min(self.unused)}` applies to none of the emission families of this fit")
+
+
+def _sample(rng: np.random.Generator, column: Column, family: type[Emission]) -> np.ndarray:
+    """Return values to shape a family by. Its own example is safe even if the data is outside its support."""
+    if family.example is not None:
+        return np.full(8, family.example)
+    is_present = np.isfinite(column.numbers) & ((column.numbers != MISSING) | (not family.is_discrete))
+    return rng.choice(column.numbers[is_present] if is_present.any() else [1.0], _SAMPLE).astype(float)

@@ -1,0 +1,260 @@
+"""What a fit maximises: the `Exact` likelihood, or the one that `Unrolled` layers of N give.
+
+Both run on windows, which are not independent: each hands its last belief forward, and for the exact
+likelihood its evidence backward. Those messages are kept from one pass to the next. They settle as the model
+does, and then a pass is that of the uncut data, however slow the chain.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from hmmfix import engine, part
+from hmmfix.dual.loss import surprise
+from hmmfix.engine.statistics import Statistics
+from hmmfix.engine.tile import Result, Rows, Tile, Verb
+from hmmfix.kernels.semirings import Scaled
+from hmmfix.kernels.sweep import Swept
+from hmmfix.learn import updates
+from hmmfix.learn.candidates import Candidates
+from hmmfix.learn.coordinates import Space, in_lanes, lane_groups, pack
+from hmmfix.learn.problem import Priors, Problem
+from hmmfix.learn.windows import Windows
+
+# It lets a neighbour overrule a message that an earlier model made certain.
+_LEAST_MESSAGE = 1e-20
+
+
+class Expected(NamedTuple):
+    """The E-step's result, with a row for each candidate."""
+
+    log_likelihood: np.ndarray
+    statistics: np.ndarray
+
+
+class Slope(NamedTuple):
+    """A mini-batch's log-likelihood, and the gradient of the loss in nats an observation, for each candidate."""
+
+    log_likelihood: np.ndarray
+    gradient: np.ndarray
+    rows: Rows | None = None  # What a line search needs to evaluate the loss again, if it can.
+
+
+class _LinkedTile(Tile):
+    """A tile whose `rows.after` is the likelihood of all that follows, given the next state."""
+
+    def after(self, swept: Swept) -> Array:
+        joint = self.probabilities(swept.predicted) * self.rows.after
+        total = joint.sum(1, keepdims=True)
+        return joint / jnp.where(total > 0, total, 1)
+
+
+@dataclass(frozen=True)
+class _EStep:
+    """The E-step of a tile under several models at once, whose messages lie on the second axis."""
+
+    space: Space
+    verb: Verb
+    semiring: Scaled
+    has_totals = True
+
+    def __call__(self, thetas: Array, rows: Rows) -> Result:
+        def of_one(theta: Array, before: Array, after: Array) -> Result:
+            model = part.at_precision(self.space.model(theta), self.semiring.dtype)
+            result = self.verb.run(
+                _LinkedTile(model, rows._replace(before=before, after=after), self.semiring)
+            )
+            initial = jnp.sum(result.first * jnp.isnan(before), 0)
+            totals = pack(Statistics(initial, *result.totals))
+            return Result(result.log_likelihood, totals=totals, first=result.first, end=jnp.exp(result.end))
+
+        return jax.vmap(of_one, (0, 1, 1), Result(1, totals=0, first=1, end=1))(
+            thetas, rows.before, rows.after
+        )
+
+
+@dataclass(frozen=True)
+class Exact:
+    """The likelihood of some windows, run in tiles of `tile_size` windows and `lanes` candidates."""
+
+    problem: Problem
+    windows: Windows
+    semiring: Scaled
+    tile_size: int
+    lanes: int
+    is_uncut: bool = False  # Whether whole passes leave the windows aside, for a chain that may never forget.
+
+    def begin(self, thetas: np.ndarray, generation: int = 0) -> Candidates:
+        """Return new candidates at these points."""
+        return self.evaluate(Candidates.at(thetas, self.fresh_messages(len(thetas)), generation), thetas)
+
+    def evaluate(self, candidates: Candidates, thetas: np.ndarray) -> Candidates:
+        """Move the candidates to `thetas`: take an E-step there, and find where the M-step would go next."""
+        messages = candidates.messages.copy()
+        found = self.expect_all(thetas, messages)
+        update = self.update(thetas, found.statistics)
+        share = self.windows.seen.sum() / self.problem.num_observations
+        objective = (found.log_likelihood + update.log_prior) / share
+        is_sound = np.isfinite(objective) & np.isfinite(update.onward).all(1)
+        return candidates._replace(
+            theta=thetas,
+            onward=update.onward,
+            statistics=found.statistics,
+            messages=messages,
+            log_likelihood=found.log_likelihood / share,
+            objective=np.where(is_sound, objective, -np.inf),
+            collapses=update.collapses,
+            iterations=candidates.iterations + 1,
+        )
+
+    def update(
+        self, thetas: np.ndarray, statistics: np.ndarray, priors: Priors | None = None
+    ) -> updates.Update:
+        function = updates.gradient if self.problem.by_gradient else updates.m_step
+        return in_lanes(
+            function, self.problem.space, self.lanes, (thetas, statistics), priors or self.problem.priors
+        )
+
+    def slope(self, candidates: Candidates, index: np.ndarray) -> Slope:
+        """Differentiate a mini-batch's likelihood, updating the messages and the collapses in place."""
+        thetas, messages = candidates.theta, candidates.messages
+        is_all = len(index) == self.windows.count
+        found = self.expect_all(thetas, messages) if is_all else self.expect(thetas, messages, index)
+        update = self.update(thetas, found.statistics * self.windows.count / len(index))
+        candidates.collapses[:] = update.collapses
+        return Slope(found.log_likelihood, -update.onward / self.problem.num_observations)
+
+    def fresh_messages(self, count: int) -> np.ndarray:
+        """Return `[candidates, 2, windows, d]`: the belief before each window, and the evidence from it on."""
+        d = self.problem.num_states
+        return np.full((count, 2, self.windows.count, d), 1 / d, self.semiring.dtype)
+
+    def expect_all(self, thetas: np.ndarray, messages: np.ndarray) -> Expected:
+        """Pass over all the windows, updating `messages` in place."""
+        if self.is_uncut:
+            return Expected(*map(np.array, zip(*map(self._expect_uncut, thetas), strict=True)))
+        found = self.expect(thetas, messages, np.arange(self.windows.count))
+        for doubted in np.flatnonzero(np.isnan(found.log_likelihood)):
+            if self.windows is self.problem.windows and np.isfinite(thetas[doubted]).all():
+                found.log_likelihood[doubted], found.statistics[doubted] = self._expect_uncut(thetas[doubted])
+        return found
+
+    def expect(self, thetas: np.ndarray, messages: np.ndarray, index: np.ndarray) -> Expected:
+        """Pass over the windows in `index`, updating `messages` in place."""
+        continues, is_followed = self.windows.continues[index], self.windows.is_followed[index]
+        following = np.where(is_followed, index + 1, index)
+        before, after = messages[:, 0, index], messages[:, 1, following] * is_followed[:, None]
+        found = self._run(thetas, index, before, after)
+        if not (is_followed.any() or continues.any()):
+            return Expected(found.log_likelihood.sum(1), found.totals)
+
+        evidence = np.nan_to_num(found.first / before)
+        messages[:, 1, index] = _as_message(evidence)
+        messages[:, 0, following[is_followed]] = _as_message(np.nan_to_num(found.end[:, is_followed]))
+        # Until the messages settle, their mismatch corrects the log-likelihood to second order.
+        agreement = np.where(continues, (evidence * messages[:, 0, index]).sum(-1), 1)
+        corrected = found.log_likelihood + np.log(np.where(agreement > 0, agreement, 1))
+        return Expected(corrected.sum(1), found.totals)
+
+    def _run(self, thetas: np.ndarray, index: np.ndarray, before: np.ndarray, after: np.ndarray) -> Result:
+        """Return the E-step's results with the candidates on their first axis."""
+        rows = Rows(self.windows.values[index], self.windows.lengths[index])
+        before = np.where(self.windows.offsets[index, None] == 0, np.nan, np.log(before))
+        tasks = [
+            (thetas[at], rows._replace(before=before[at].swapaxes(0, 1), after=after[at].swapaxes(0, 1)))
+            for at in lane_groups(len(thetas), self.lanes)
+        ]
+        found = engine.map_each(
+            _EStep(self.problem.space, self.problem.verb, self.semiring), tasks, self.tile_size
+        )
+        totals = np.concatenate([result.totals for result in found])[: len(thetas)]
+        by_window = (result._replace(totals=None) for result in found)
+        joined = jax.tree.map(
+            lambda *parts: np.concatenate(parts, 1).swapaxes(0, 1)[: len(thetas)], *by_window
+        )
+        return joined._replace(totals=totals)
+
+    def _expect_uncut(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
+        problem = self.problem
+        total, statistics = engine.expected_statistics(
+            problem.verb, problem.space.decode(theta), problem.data
+        )
+        return total, pack(statistics, np)
+
+
+def _as_message(values: np.ndarray) -> np.ndarray:
+    values = values / np.maximum(values.sum(-1, keepdims=True), 1e-300) + _LEAST_MESSAGE
+    return values / values.sum(-1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class LayeredLoss:
+    """The layers' loss on a tile, whose `before` holds what they carry into each window."""
+
+    space: Space
+    layers: int
+    dtype: np.dtype
+    has_totals = True
+
+    def nats(self, theta: Array, rows: Rows) -> tuple[Array, tuple[Array, Array]]:
+        model = part.at_precision(self.space.model(theta), self.dtype)
+        nats, carried = surprise(model, rows.values, rows.lengths, self.layers, rows.before)
+        return nats.sum(), (nats, carried)
+
+    def __call__(self, theta: Array, rows: Rows) -> Result:
+        gradient, (nats, carried) = jax.grad(self.nats, has_aux=True)(theta, rows)
+        return Result(-nats, totals=gradient, end=carried)
+
+
+@dataclass(frozen=True)
+class Unrolled:
+    """The likelihood under the beliefs of `layers` layers of N, differentiated through those layers."""
+
+    problem: Problem
+    layers: int
+    tile_size: int
+    lanes = 1
+
+    @property
+    def windows(self) -> Windows:
+        return self.problem.windows
+
+    @property
+    def loss(self) -> LayeredLoss:
+        return LayeredLoss(self.problem.space, self.layers, self.problem.template.dtype)
+
+    def fresh_messages(self, count: int) -> np.ndarray:
+        """Return `[candidates, 1, windows, layers + 1, d]`: every layer's belief before each window."""
+        d, opens = self.problem.num_states, self.windows.offsets[:, None, None] == 0
+        before = np.where(opens, np.nan, np.full((self.layers + 1, d), 1 / d)).astype(
+            self.problem.template.dtype
+        )
+        return np.tile(before, (count, 1, 1, 1, 1))
+
+    def slope(self, candidates: Candidates, index: np.ndarray) -> Slope:
+        """Differentiate a mini-batch's loss, updating the messages in place."""
+        problem, windows, messages = self.problem, self.windows, candidates.messages[:, 0]
+        rows = Rows(windows.values[index], windows.lengths[index])
+        tasks = [
+            (theta, rows._replace(before=own[index]))
+            for theta, own in zip(candidates.theta, messages, strict=True)
+        ]
+        found = jax.tree.map(
+            lambda *parts: np.stack(parts), *engine.map_each(self.loss, tasks, self.tile_size)
+        )
+        is_followed, d = windows.is_followed[index], problem.num_states
+        carried = found.end[:, is_followed]
+        messages[:, index[is_followed] + 1] = np.where(
+            np.isfinite(carried).all(-1, keepdims=True), carried, 1 / d
+        )
+        of_prior = in_lanes(updates.gradient_of_prior, problem.space, 1, (candidates.theta,), problem.priors)
+        gradient = found.totals / max(windows.seen[index].sum(), 1) - of_prior / problem.num_observations
+        return Slope(
+            found.log_likelihood.sum(1),
+            gradient,
+            jax.tree.map(lambda *a: np.stack(a), *[r for _, r in tasks]),
+        )

@@ -1,0 +1,158 @@
+"""The search among local optima: a race of the starts, then variants of the winner that split and merge states."""
+
+import jax
+import numpy as np
+
+from hmmfix.learn import tuning
+from hmmfix.learn.baum_welch import cycle
+from hmmfix.learn.candidates import Candidates
+from hmmfix.learn.coordinates import pack
+from hmmfix.learn.objectives import Exact
+from hmmfix.learn.problem import Problem
+from hmmfix.learn.runner import Run
+from hmmfix.learn.starts import assembled
+
+# The state to keep, the one that is merged into it and so freed, and the one to split.
+Move = tuple[int, int, int]
+
+
+def race(run: Run, phase: str, exact: Exact, passes: int, generation: int = 0) -> None:
+    """Run Baum-Welch on a generation's most promising candidates, fewer and fewer, for `passes` E-steps in all."""
+    most = min(passes // 3 + 2, tuning.VARIANT_CYCLES if generation else tuning.RACE_CYCLES)
+    for step, _ in run.steps(phase, most):
+        candidates = run.candidates
+        entrants = candidates.generation == generation
+        running = _still_running(exact, candidates, entrants, step)
+        if not len(running) or candidates.iterations[entrants].sum() >= passes:
+            break
+        run.record(candidates.put(running, cycle(exact, candidates.take(running))))
+
+
+def _still_running(exact: Exact, candidates: Candidates, entrants: np.ndarray, step: int) -> np.ndarray:
+    problem, ranking = exact.problem, candidates.ranking()
+    best = candidates.objective[ranking[0]]
+    with np.errstate(invalid="ignore"):
+        is_level = candidates.converged & (abs(candidates.objective - best) <= problem.margin)
+        hope = candidates.objective + tuning.OPTIMISM * candidates.gains.sum(1) + problem.margin
+    if step >= tuning.LATE_CYCLE and is_level.sum() >= tuning.FINALISTS:
+        return ranking[:0]
+    has_hope = (hope >= best) & (candidates.collapses <= candidates.collapses[ranking[0]])
+    places = max(int(entrants.sum() * min(1, 4 / (step + 1)) ** 1.5), tuning.FINALISTS, exact.lanes)
+    return ranking[(entrants & has_hope & candidates.can_move(problem.settings.max_iterations))[ranking]][
+        :places
+    ]
+
+
+def split_and_merge(run: Run, phase: str, exact: Exact, passes: int, generations: int) -> None:
+    """Race variants of the best candidate, for as long as each generation betters the one before."""
+    count = min(2 * passes // tuning.PASSES_A_START, tuning.MOST_VARIANTS)
+    for generation in range(1, generations + 1) if count >= 4 else ():
+        for _, rng in run.steps(phase, 1):
+            if not _is_worth_varying(run.problem, run.candidates, generation):
+                break
+            variants = _variants(exact, run.candidates.leaders(), count, rng)
+            run.record(run.candidates.joined(exact.begin(variants, generation)))
+        race(run, phase, exact, passes, generation)
+
+
+def _is_worth_varying(problem: Problem, candidates: Candidates, generation: int) -> bool:
+    best = candidates.leaders()
+    if problem.settings.max_iterations and not best.converged[0]:
+        return False
+    if generation == 1:
+        return True
+    earlier = candidates.take(candidates.generation < generation - 1).leaders()
+    enough = max(problem.margin, tuning.WORTHWHILE * min(problem.num_parameters, 1000))
+    return bool(
+        best.collapses[0] < earlier.collapses[0] or best.objective[0] >= earlier.objective[0] + enough
+    )
+
+
+def _variants(exact: Exact, best: Candidates, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Return the best candidate with its closed transitions reopened, and then with one move each."""
+    problem, theta, d = exact.problem, best.theta[0], exact.problem.num_states
+    found, visits = problem.space.statistics.unpack(best.statistics[0]), problem.visits(best.statistics[0])
+    model, counts = problem.space.decode(theta), problem.base.dynamics.move_counts(found.transition)
+    is_sufficient = model.emission.has_m_step
+    traits = (
+        _by_state(found.emission, d) / (visits[:, None] + 1e-9)
+        if is_sufficient
+        else _by_state(model.emission, d)
+    )
+    moves = _likeliest_moves(traits, visits, rng)[: count - 1]
+    shares = [np.eye(d), *(_shares(d, *move) for move in moves)]
+
+    if is_sufficient:
+        mixed = [found._replace(emission=jax.tree.map(_mixer(each), found.emission)) for each in shares]
+        thetas = exact.update(np.tile(theta, (len(shares), 1)), np.stack([pack(m, np) for m in mixed])).onward
+        emissions = [problem.space.decode(each).emission for each in thetas]
+    else:  # With nothing to average, a merged state is the busier of the two.
+        emissions = [model.emission.permuted((each * visits).argmax(1)) for each in shares]
+
+    variants = []
+    for move, each, emission in zip([None, *moves], shares, emissions, strict=True):
+        moved = each @ counts @ each.T
+        if move and rng.random() < 0.5:  # The two halves may be regimes of their own, or mix freely.
+            moved[np.ix_(move[1:], move[1:])] *= [[1.9, 0.1], [0.1, 1.9]]
+        moved += (tuning.REOPENED * moved.sum(1, keepdims=True) + 0.5) / d
+        variant = assembled(problem, each @ found.initial + found.initial.mean(), moved, emission)
+        variants.append(variant + _pushed_apart(problem, theta, move[1:], rng) if move else variant)
+    return np.stack(variants)
+
+
+def _by_state(tree: object, d: int) -> np.ndarray:
+    """Gather the arrays that have the states on their first axis, as one row for each state."""
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if np.ndim(leaf) and len(leaf) % d == 0]
+    return np.hstack([np.zeros((d, 0)), *(np.reshape(leaf, (d, -1)) for leaf in leaves)])
+
+
+def _mixer(shares: np.ndarray) -> object:
+    d = len(shares)
+    return lambda sums: (
+        (shares @ sums.reshape(d, -1)).reshape(sums.shape) if sums.ndim and len(sums) % d == 0 else sums
+    )
+
+
+def _shares(d: int, kept: int, freed: int, split: int) -> np.ndarray:
+    """Return how much of each old state goes into each new one."""
+    shares = np.eye(d)
+    shares[kept] += shares[freed]
+    shares[split] /= 2
+    shares[freed] = shares[split]
+    return shares
+
+
+def _likeliest_moves(traits: np.ndarray, visits: np.ndarray, rng: np.random.Generator) -> list[Move]:
+    if (d := len(visits)) < 3:
+        return []
+    # Ward's cost of merging is small for twins, and for a state that is hardly used.
+    points = np.sign(traits) * np.sqrt(abs(traits))
+    norms = (points**2).sum(1)
+    costs = (
+        (norms + norms[:, None] - 2 * points @ points.T)
+        * np.outer(visits, visits)
+        / (visits + visits[:, None] + 1e-9)
+    )
+    first, second = np.triu_indices(d, 1)
+    cheapest = np.argsort(costs[first, second], kind="stable")[: tuning.MERGES_TRIED]
+    ranked = []
+    for rank, (kept, freed) in enumerate(
+        zip(first[cheapest].tolist(), second[cheapest].tolist(), strict=True)
+    ):
+        for split in set(range(d)) - {freed}:
+            odds = np.log(visits[split] + 1) - 2 * rank - 2 * (split == kept) + rng.gumbel()
+            ranked.append((-odds, (kept, freed, split)))
+    return [move for _, move in sorted(ranked)]
+
+
+def _pushed_apart(
+    problem: Problem, theta: np.ndarray, halves: tuple[int, ...], rng: np.random.Generator
+) -> np.ndarray:
+    """Return noise for the coordinates of two states, sparing those on which all states agree."""
+    noise, d = np.zeros_like(theta), problem.num_states
+    for target, values in zip(
+        *(jax.tree.leaves(problem.space.parameters.unpack(v)) for v in (noise, theta)), strict=True
+    ):
+        if values.ndim and len(values) % d == 0:
+            target.reshape(d, -1)[list(halves)] = np.ptp(values.reshape(d, -1), axis=0) > 1e-6
+    return noise * problem.movable * rng.normal(size=len(theta)) * np.exp(rng.uniform(-4, -0.5))

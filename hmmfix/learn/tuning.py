@@ -1,0 +1,101 @@
+"""Every tuned constant of fitting, with what it was tuned on. `benchmarks/fitting.py` measures them.
+
+"Small" is that script's `--check seeds`: phage lambda, the earthquake counts, vowels, the geyser and simulated
+returns, with 2 to 4 states. "Text" is its `--check characters`: The Federalist and Shakespeare with 64 and 384
+states, on the held-out tenths that it reports. "Reasoned" means chosen by an argument, and tuned on nothing.
+"""
+
+# Above this many states, matrix products take most of a pass and batch EM is slow. Text.
+MANY_STATES = 24
+
+# Work, in about multiply-adds of a transition. It is never counted by the clock, so that a seed gives the same
+# model on any machine. Small, for a fit of a few seconds on two cores.
+SEARCH_WORK = 5e10
+POLISH_WORK = 1e11
+PASSES_A_START = 40
+PASSES_A_SEARCH = 1200  # The subset that starts are compared on allows this many,
+LEAST_SEARCH_STEPS, SEARCH_STEPS_A_PARAMETER = 1 << 15, 30  # but has at least this many steps.
+MOST_POLISH_PASSES = 6000
+# What a step costs beside its d^2: for each state, for each state and real column, and once. Timed on two cores.
+WORK_A_STATE, WORK_A_COLUMN, WORK_A_STEP = 60, 100, 200
+WORK_A_COORDINATE = 100  # Of the M-step. Reasoned: it only matters for a vocabulary as large as the data.
+
+# The race. A start is dropped once this many times its recent gains would not bring it level. Small.
+OPTIMISM = 30
+RECENT_GAINS = 3
+FINALISTS = 3
+LATE_CYCLE = 30  # From here on, the race also ends once the finalists have converged on one fit.
+RACE_CYCLES, VARIANT_CYCLES = 100, 40
+SAME_FIT, SAME_FIT_PER_OBSERVATION = 0.01, 2e-6  # In nats. Reasoned, from float32's error in a total.
+
+# Split and merge. Small, and sampled HMMs.
+GENERATIONS = 8
+MOST_VARIANTS = 16
+MERGES_TRIED = 3
+WORTHWHILE = (
+    0.05  # A generation that gains fewer nats a parameter has only found another way to fit the noise.
+)
+REOPENED = 0.003  # The share of a state's moves that a variant spreads over all states.
+
+# SQUAREM extrapolates no coordinate by more, so that a probability on its way to zero can return. Small.
+LONGEST_LEAP = 3.0
+# A Newton step that overshoots is halved at most this often; above this many parameters, a Hessian costs
+# more than the gradient method. Reasoned.
+MOST_HALVINGS = 10
+MOST_FOR_NEWTON = 256
+
+# Mini-batches. Text.
+MINI_BATCH = 1 << 14
+ROUNDS = 28
+EARLY_SMOOTHING = 0.004
+EARLY_HANDICAP = 1.1
+TOO_FEW_TO_HANDICAP = 64  # At 32 states, handicaps merged states that a near-deterministic text needed apart.
+
+# Descent. The casino and a sticky chain of 6 states.
+DESCENT_UPDATES = 500
+LEARNING_RATE = 0.15
+LAYERS = 8
+
+# Steps with a worse held-out loss that end a phase. Reasoned.
+PATIENCE_OF_EM, PATIENCE_OF_MINI_BATCHES, PATIENCE_OF_LBFGS = 4, 10, 2
+
+# Starts. Small, and text for the contexts.
+START_STEPS = 2048
+SYMBOL_FEATURES = 16
+CONTEXT_SYMBOLS = 48
+CLONES_LEFT_TO_EM = 4  # With this many states a class, EM finds better uses for them than two symbols do.
+JITTER = 0.003  # States that were guessed alike would stay alike for ever.
+
+# In units of the data's squared spread. Reasoned: float64 moments resolve little less.
+VARIANCE_FLOOR = 1e-10
+
+# Sizes that bound memory. Reasoned.
+SAMPLE_NUMBERS = 1 << 20
+STEPS_AT_ONCE = 1 << 16
+
+
+def window_length(states: int) -> int:
+    """Text: short windows make a mini-batch of many states more varied."""
+    return 512 if states <= MANY_STATES else 64
+
+
+def tile_steps(states: int) -> int:
+    """Timed on two cores. With many states a tile is also the first mini-batch, whose noise helps. Text."""
+    if states > MANY_STATES:
+        return 2048 if states <= 128 else 4096
+    return 16384 if states > 8 else 32768
+
+
+def smoothing(states: int, observations: int) -> tuple[float, float]:
+    """Return the counts that are shared out over each row of the chain and of the emissions.
+
+    They keep every outcome possible, and cost at most as many nats. With many states, held-out data meets many
+    unseen transitions, so each gets 0.015 of a count, though never more in all than 0.2% of the data. Text.
+    """
+    more = min(0.015 * states, 0.002 * observations / states) if states > MANY_STATES else 0
+    return 1e-6 + more, 1e-4 + more
+
+
+def epochs(states: int) -> float:
+    """Return how many passes over the data stepwise EM makes. Text."""
+    return min(max(states / 8, 12), 40)
