@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -12,6 +12,10 @@ from hmmfix.io.reading import TRACKS, Reading
 from .files import check_outputs, impossible_step, pick_sequence, read_with_model
 from .options import Data, Json, Model, Plot, UnknownAsMissing, listed, with_reading_flags
 from .output import note, print_json
+
+if TYPE_CHECKING:
+    import numpy as np
+    from matplotlib.axes import Axes
 
 
 @with_reading_flags
@@ -114,8 +118,11 @@ def _plot(
     steps = slice(first + positions.start, first + positions.stop)
     if data.reading.group:
         title = f"{data.reading.group} {title}"
+    elif data.reading.format in ("bedgraph", "wig"):
+        title = f"chromosome {title}"
+    values = stack([column.values[steps] for column in data.columns])
     figure = plots.plot_states(
-        stack([column.values[steps] for column in data.columns]),
+        values,
         path[steps],
         posteriors=None if posteriors is None else posteriors[steps],
         num_states=num_states,
@@ -125,4 +132,21 @@ def _plot(
         start=positions.start,
         keys=data.keys(steps),
     )
+    if data.reading.format in TRACKS:
+        figure.axes[-1].set_xlabel("base")
+    if data.reading.format in ("bedgraph", "wig") and data.alphabet is None:
+        _fit_axis_to_bulk(figure.axes[0], values)
     plots.save_figure(figure, file)
+
+
+def _fit_axis_to_bulk(axis: "Axes", values: "np.ndarray") -> None:
+    """Reads pile up at repeats, and an axis that held those few bins would flatten all the others."""
+    import numpy as np
+
+    if not len(values := values[~np.isnan(values)]):
+        return
+    low, high = np.percentile(values, [0.5, 99.5])
+    if 0 < 10 * (high - low) < np.ptp(values):
+        margin = (high - low) / 4
+        axis.set_ylim(max(low - margin, axis.get_ylim()[0]), high + margin)
+        axis.set_ylabel(f"{axis.get_ylabel()} (outliers cut off)")

@@ -48,6 +48,9 @@ def _reading(
     ] = None,
     exclude: Annotated[list[str] | None, Option(help="Model all columns but this one; repeatable.")] = None,
     group: Annotated[str | None, Option(help="The column that tells sequences apart.")] = None,
+    exact_groups: Annotated[
+        bool | None, Option("--exact-groups", help="Groups such as Ana and ana are different.")
+    ] = None,
     order_by: Annotated[str | None, Option(help="The column of numbers or dates to sort rows by.")] = None,
     sheet: Annotated[str | None, Option(help="The sheet of a workbook that has several.")] = None,
     header_rows: Annotated[

@@ -16,7 +16,7 @@ Kind = Literal["auto", "numbers", "labels", "symbols", "verbatim"]
 RECORDS = {"fasta": "FASTA", "fastq": "FASTQ", "genbank": "GenBank"}
 TRACKS = ("bedgraph", "wig", "chromhmm")
 _NAMES = ("columns", "missing", "exclude")
-_SWITCHES = ("words", "lines", "vectors", "all_columns")
+_SWITCHES = ("words", "lines", "vectors", "exact_groups", "all_columns")
 _LEAST = {"bin_size": 1, "header_rows": 0}
 
 
@@ -38,6 +38,7 @@ class Reading:
     missing: tuple[str, ...] | None = None
     sheet: str | None = None
     bin_size: int | None = None
+    exact_groups: bool | None = None
     # A model does not keep the rest: `columns` says what they chose, and the next file has its own header.
     header_rows: int | None = None
     all_columns: bool | None = None
@@ -47,6 +48,11 @@ class Reading:
         for name, value in self.given().items():
             if expected := _expected(name, value):
                 raise ValueError(f"{name} is {value!r}, but it must be {expected}")
+
+    @property
+    def named_columns(self) -> list[str]:
+        """Those to model, to group by and to order by."""
+        return [name for name in (*(self.columns or ()), self.group, self.order_by) if name]
 
     def kept(self) -> "Reading":
         """Return the settings that hold for other files too."""

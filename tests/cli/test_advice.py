@@ -11,12 +11,14 @@ import pytest
 import hmmfix as hf
 from hmmfix import cli
 
-SWITCHES = "whole|lines|vectors|all-columns|one-based|zero-based|segments|unknown-as-missing"
+SWITCHES = "whole|lines|vectors|all-columns|one-based|zero-based|exact-groups|segments|unknown-as-missing"
 FLAG = rf"--(?:(?:{SWITCHES})\b|[a-z-]+[ =](?:'[^']*'(?:\\''[^']*')*|[.,]|\d+|-1|[a-z]+))"
 NAN = np.nan
 # A file, its flags, and the sequences that each suggestion gives, in the order of the message.
 DOUBTS = {
     "units": ("t.csv --column x", "t,x\ns,mV\n0,1.5\n1,2.5", [[1.5, 2.5]]),
+    "units and keys": ("t.csv --group id", "id,x\n,mV\na,1.5\na,2.5", [[1.5, 2.5]]),
+    "twins": ("t.csv --group id", "id,x\nAna,1.5\nana,2.5", [[1.5], [2.5]]),
     "two levels": ("t.csv --column Close", "Date,Close\n,SPY\n2024-01-01,1.5\n2024-01-02,2.5", [[1.5, 2.5]]),
     "a title": ("t.csv", "Levels\n\nx\n1.5\n2.5\n", [[1.5, 2.5]], None),
     "years": ("t.csv --all-columns", "id,2019\na,5\n", [[["a", 5]]], [[["id", 2019], ["a", 5]]]),

@@ -53,6 +53,29 @@ def test_the_genome_recipe(hmmfix, rng):
 
 
 @pytest.mark.slow
+def test_the_chromatin_recipe(hmmfix, rng):
+    for cell in ("GM12878", "K562"):
+        calls = rng.random((400, 8)) < np.array([0.01, 0.99])[STATES, None]
+        header = f"{cell}\tchr11\n" + "\t".join("ABCDEFGH")
+        np.savetxt(f"{cell}_chr11_binary.txt.gz", calls, "%d", "\t", header=header, comments="")
+    follow(hmmfix, "Chromatin states")
+    runs = pd.read_csv("states.bed", sep="\t", names=["chrom", "start", "end", "name"])
+    runs = runs[runs.name.str.endswith(":K562_chr11")]
+    is_marked = np.asarray(hf.load("marks.safetensors").emission.probs).mean(1) > 0.5
+    assert_recovered(np.repeat(is_marked[runs.name.str[0].astype(int)], (runs.end - runs.start) // 200))
+
+
+@pytest.mark.slow
+def test_the_copy_number_recipe(hmmfix, rng):
+    header = "fixedStep chrom=6 start=1 step=1000 span=1000"
+    np.savetxt("tumour.wig", rng.normal(1000 + 500 * STATES, 30), "%d", header=header, comments="")
+    follow(hmmfix, "Copy number")
+    start, end, state = np.loadtxt("copies.bed", int, usecols=(1, 2, 3)).T
+    is_gained = np.asarray(hf.load("depth.safetensors").emission.means) > 1250
+    assert_recovered(np.repeat(is_gained[state], (end - start) // 1000))
+
+
+@pytest.mark.slow
 def test_the_series_recipe(hmmfix, rng):
     np.savetxt("counts.txt", rng.poisson(np.array([10, 25])[STATES]), "%d")
     fitted, *_ = follow(hmmfix, "A numeric series")

@@ -143,3 +143,12 @@ def test_real_tracks_have_their_published_sizes():
     assert cells.lengths.tolist() == [672_261] * 2
     wig = shared("data/tumour.wig")
     np.testing.assert_array_equal(hf.read_data(wig).sequences[0], np.loadtxt(wig, skiprows=1))
+
+
+def test_a_pile_of_reads_does_not_flatten_a_tracks_plot(hmmfix, monkeypatch):
+    figures = []
+    monkeypatch.setattr(hf.plots, "save_figure", lambda figure, _: figures.append(figure))
+    Path("t.wig").write_text(FIXED.format(6, 1) + "0\n9\n" * 300 + "5000\n")
+    hmmfix("decode depth.json t.wig -o t.bed --plot t.png")
+    low, high = figures[0].axes[0].get_ylim()
+    assert low < 0 and 9 < high < 20

@@ -350,13 +350,31 @@ def test_a_workbook_reads_as_its_table(tmp_path):
         hf.read_table(path, **settings)
 
 
+def test_the_columns_pick_the_sheet_and_a_number_typed_as_text_may_be_in_doubt(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "t.xlsx") as book:
+        pd.DataFrame({"about": ["levels"]}).to_excel(book, sheet_name="notes")
+        pd.DataFrame({"x": ["1.200", 14]}).to_excel(book, sheet_name="levels")
+    with pytest.raises(ValueError, match=r"may be 1\.200 or 1200"):
+        hf.read_table(path, "x")
+    assert_sequences(hf.read_table(path, "x", decimal=","), [[1200, 14]])
+
+
+def test_a_row_with_only_a_key_is_no_part_of_the_header(read):
+    assert_sequences(read("id,x\nu1,up\nu1,\nu2,down\n", "x"), [["up", None, "down"]])
+
+
 def test_json_lines_read_as_a_table(named):
     text = pd.read_csv(io.StringIO(CLEAN)).to_json(orient="records", lines=True)
     assert_sequences(named("t.jsonl", text, ["value", "event"], group="user id", order_by="day"), EXPECTED)
     nested = '{"a": {"b": 1}}\n\n{"c": 0}\n{"a": {"b": 1.234}}'
     assert_sequences(named("t.ndjson", nested, "a.b", decimal=",", missing="?"), [[1, np.nan, 1.234]])
-    with pytest.raises(ValueError, match="not JSON Lines"):
-        named("t.jsonl", '{"a": 1}\n{"a": "x"}')
+    mixed = '{"a": NaN, "id": 1}\n{"a": "n/a", "id": 1}\n{"a": 1.5, "id": 12345678901234567890123}'
+    data = named("t.jsonl", mixed, group="id")
+    assert_sequences(data, [[np.nan, np.nan], [1.5]])
+    assert data.names == ["1", "12345678901234567890123"]
+    for line in ('{"a": }', "[1]", '{"a": "x"}'):
+        with pytest.raises(ValueError, match=r"t\.jsonl, line 3"):
+            named("t.jsonl", '{"a": 1}\n\n' + line)
 
 
 def test_several_tables_give_their_own_sequences(tmp_path):
@@ -366,7 +384,7 @@ def test_several_tables_give_their_own_sequences(tmp_path):
     paths[2].write_text("id,x,tag\nw,4,\n")
     data = hf.read_table(paths, group="id", all_columns=True)
     assert_sequences(data, [[[1, "up"]], [[2, "down"]], [[3, "flat"]], [[4, None]]])
-    assert (data.names[2], data.place(2)) == (f"{paths[1]}:u", f"{paths[1]}, row 1")
+    assert (data.names[2], data.place(2)) == (f"{paths[1]}:u", f"{paths[1]}, line 1")
     written = writers.as_lists(results.by_step(data, {}))
     assert (written["x"], written["file"][2]) == (["1", "2", "3", "4"], str(paths[1]))
     paths[2].write_text("id,x,tag\nw,4,5\n")

@@ -1,5 +1,6 @@
 """Turning cells of text into numbers or labels, a whole column at a time."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -54,6 +55,15 @@ def trimmed(cells: pa.Array, gaps: Collection[str] = ()) -> pa.Array:
 def _without(cells: pa.Array, compared: pa.Array, gaps: Collection[str]) -> pa.Array:
     is_gap = pc.is_in(compared, pa.array(gaps, pa.large_string()))
     return pc.if_else(is_gap, pa.scalar(None, cells.type), cells)
+
+
+def as_text(value: object, decimal: Decimal | None) -> str:
+    """Spell a value that stands among cells of text so that `numbers` reads it as it is."""
+    return (
+        repr(value).removesuffix(".0").replace(".", decimal or ".")
+        if isinstance(value, float)
+        else str(value)
+    )
 
 
 def is_number_type(cells: pa.Array) -> bool:
@@ -127,7 +137,9 @@ def column(
 
 def _gaps_or_labels(misfits: pa.Array, count: int, may_be_labels: bool) -> str:
     ways = ["mend it"]
-    if len(misfits) < count and len(spellings := misfits.unique()) <= 3:
+    # Something like (3) or 5% is a value to mend, and no gap.
+    is_value = pc.any(pc.match_substring_regex(misfits, r"^[^#]*\d")).as_py()
+    if not is_value and len(misfits) < count and len(spellings := misfits.unique()) <= 3:
         ways.append(f"pass {_as_gaps(spellings.to_pylist())} if it is a gap")
     return ", or ".join(ways + ["pass --emission categorical to fit labels"] * may_be_labels)
 
@@ -163,6 +175,10 @@ def _refuse_doubtful_gaps(cells: pa.Array, place: Place) -> None:
             f"{place(pc.index(cells, gaps[0]).as_py())}: {gaps[0]!r} may be a label or a gap; "
             f"pass {_as_gaps(gaps)} if it is a gap, or --missing '' if it is a label"
         )
+
+
+def may_mark_thousands(text: str) -> bool:
+    return bool(re.match(_EITHER_WAY, text.strip()))
 
 
 def hints_at_thousands(cells: pa.Array) -> bool:

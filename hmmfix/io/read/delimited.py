@@ -18,6 +18,7 @@ from hmmfix.io.read.header import Header, Row, read_header
 from hmmfix.io.reading import Reading
 from hmmfix.io.source import HEAD_SIZE, Source
 
+ROWS_SEARCHED = 200  # For the header.
 _SEPARATORS = "\t;,|"
 _NO_SEPARATOR = "\x1f"
 # A cell of a TSV file that opens with a quotation mark and does not close with one.
@@ -31,6 +32,7 @@ class Cells(NamedTuple):
     place: Place
     separator: str = ""
     header: Header | None = None
+    doubts_points: bool = False  # Whether 1.200 may be a thousand and two hundred.
 
 
 class _Dialect(NamedTuple):
@@ -69,7 +71,7 @@ def _find_table(
     """Return the dialect, the first rows, and the first that names the wanted columns or fills the width."""
     choices = []
     for dialect in dialects:
-        rows = [row for row in islice(dialect.rows(head), 200) if row.filled]
+        rows = [row for row in islice(dialect.rows(head), ROWS_SEARCHED) if row.filled]
         rows = [row for row in rows if not row.cells[0].startswith(("# ", "sep="))] or rows
         if not rows:
             return None
@@ -102,7 +104,7 @@ def read(source: Source, reading: Reading, sheet: str | None = None) -> Cells:
     """Read every cell below the header as text: of the file, or of a workbook's `sheet` as CSV."""
     text = source.text() if sheet is None else sheet
     dialects = _dialects(text, source.suffix) if sheet is None else [_Dialect(","), _Dialect(_NO_SEPARATOR)]
-    wanted = [name for name in (*(reading.columns or ()), reading.group, reading.order_by) if name]
+    wanted = reading.named_columns
     found = _find_table(text[:HEAD_SIZE], dialects, wanted)
     if found is None:
         raise ValueError(f"{source.name} is empty")
@@ -149,7 +151,7 @@ def read(source: Source, reading: Reading, sheet: str | None = None) -> Cells:
         for cells in (pa.array([*header.names, ""][:width]), *table.columns)
     )
     names = [name or f"column{index + 1}" for index, name in enumerate(given.to_pylist())]
-    return Cells(pa.table(columns, names), place, dialect.separator, header)
+    return Cells(pa.table(columns, names), place, dialect.separator, header, dialect.separator == ";")
 
 
 def _unquoted(cells: pa.Array) -> pa.Array:

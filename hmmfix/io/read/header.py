@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 _NUMBER = re.compile(r"[-+\u2212]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
 _DATE_OR_GAP = re.compile(r"\d+([-/])\d+\1\d+([ T].*)?|nan?", re.IGNORECASE)
+_MOST_ROWS_FROM_PANDAS = 6
 _NUMBERED = re.compile(r"column\d+")
 
 
@@ -108,12 +109,14 @@ def _is_header(source: str, rows: list[Row], index: int, wanted: Sequence[str]) 
 
 def _rows_from_pandas(rows: list[Row]) -> int | None:
     """pandas, and so yfinance, writes a row for each level of names, then one with only the index's name."""
-    count = next((index for index, row in enumerate(rows) if row.has_values), 0)
-    if count < 3 or not rows[count].is_all_values or not is_value(rows[count].cells[0]):
-        return None
-    *levels, last = rows[:count]
-    are_levels = all(len(row.cells) == len(last.cells) > 1 and row.cells[1] for row in levels)
-    return count if are_levels and last.filled == last.cells[:1] else None
+    for count in range(3, min(len(rows), _MOST_ROWS_FROM_PANDAS + 1)):
+        upper, lower, index_name, data = rows[count - 3 : count + 1]
+        are_levels = all(any(row.cells[1:]) and not row.has_values for row in (upper, lower))
+        # The index holds dates or numbers, so a row with only a key is not taken for its name.
+        has_digits = [bool(re.search(r"\d", row.cells[0])) for row in (lower, index_name, data)]
+        if are_levels and index_name.filled == index_name.cells[:1] and has_digits == [False, False, True]:
+            return count
+    return None
 
 
 def _joined(rows: list[Row]) -> list[str]:
@@ -122,7 +125,8 @@ def _joined(rows: list[Row]) -> list[str]:
     if len(rows) > 1 and width > 1 and rows[-1].filled == rows[-1].cells[:1]:
         rows, index_name = rows[:-1], rows[-1].filled
     levels = [row.cells for row in rows if len(row.cells) == width and any(row.cells[1:])] or [rows[-1].cells]
-    names = next((level for level in levels if len(set(level) - {""}) == width), None)
+    named = sum(map(any, zip(*levels, strict=True)))
+    names = next((level for level in levels if len(set(level) - {""}) == named), None)
     if names is None:
         upper = map(_unmerged, levels[:-1])
         names = [" ".join(filter(None, parts)) for parts in zip(*upper, levels[-1], strict=True)]

@@ -80,7 +80,7 @@ def _rows(parts: Sequence[Dataset], starts: np.ndarray) -> FileRows:
     tables = []
     for part, (table, _) in zip(parts, rows, strict=True):
         # A file may spell the columns that are used in its own way.
-        spelling = dict(zip(_used(part), _used(parts[0]), strict=True))
+        spelling = dict(zip(part.reading.named_columns, parts[0].reading.named_columns, strict=False))
         names: list[str] = []
         for name in table.column_names:
             names.append(free_name(spelling.get(name, name), names))
@@ -94,7 +94,3 @@ def _rows(parts: Sequence[Dataset], starts: np.ndarray) -> FileRows:
     files = pa.DictionaryArray.from_arrays(file, [part.source for part in parts])
     by_step = np.concatenate([each.by_step + start for each, start in zip(rows, starts, strict=False)])
     return FileRows(table.add_column(0, free_name("file", table.column_names), files), by_step)
-
-
-def _used(part: Dataset) -> list[str]:
-    return [*(part.reading.columns or ()), part.reading.group or "", part.reading.order_by or ""]

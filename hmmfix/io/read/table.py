@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hmmfix.io.column import Place
+from hmmfix.io.column import Column, Place
 from hmmfix.io.dataset import Dataset, FileRows
-from hmmfix.io.read import arrow_tables, delimited, ordering
 from hmmfix.io.read import cells as parse
+from hmmfix.io.read import delimited, ordering, typed_tables
 from hmmfix.io.read.delimited import Cells
 from hmmfix.io.read.header import find_column, is_value, listing
 from hmmfix.io.reading import Kind, Reading
@@ -33,7 +33,7 @@ def read(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
     reading = _with_columns_found(source, cells, reading)
     observed = reading.columns or ()
     if not cells.separator:
-        arrow_tables.require_utf8(source, cells.table, (*observed, reading.group, reading.order_by))
+        typed_tables.require_utf8(source, cells.table, reading.named_columns)
     cells = _without_blank_rows(cells, observed)
     if not len(cells.table):
         raise ValueError(f"{source.name} has no rows below its header")
@@ -45,9 +45,22 @@ def read(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
             raise ValueError(f"{source.name}: the column {name!r} holds {found.type}, not one value a row")
         return found, lambda row: f"{cells.place(row)}, column {name!r}"
 
+    # The values come first: if a row of them is more of the header, its empty keys are not the cause.
+    columns = []
+    for name, kind in zip(observed, for_each_column(kinds, len(observed), source), strict=True):
+        found, place = cells_of(name)
+        doubt = cells.doubts_points or (cells.separator not in ("", ",") and parse.hints_at_thousands(found))
+        columns.append(
+            parse.column(name, found, kind, reading, place, doubt, partial(_advice, cells, reading, name))
+        )
     names, groups = [source.stem], np.zeros(len(cells.table), np.int32)
     if group := reading.group or (reading.group is None and _our_group(cells.table)):
         names, groups = parse.groups(*cells_of(group))
+    if reading.group and not reading.exact_groups and (twins := _near_twins(names)):
+        raise ValueError(
+            f"{cells.place(int((groups == names.index(twins[1])).argmax()))}: {twins[1]!r} may be the group "
+            f"{twins[0]!r} typed another way; mend it, or pass --exact-groups if they are different"
+        )
     if reading.order_by:
         keys, place = cells_of(reading.order_by)
         rows = ordering.order(keys, groups, reading, place)
@@ -55,41 +68,36 @@ def read(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
         rows = np.argsort(groups, kind="stable")
         if reading.order_by is None:
             _refuse_newest_first(source, cells, np.flatnonzero(groups == np.bincount(groups).argmax()))
-    columns = []
-    for name, kind in zip(observed, for_each_column(kinds, len(observed), source), strict=True):
-        found, place = cells_of(name)
-        doubt = cells.separator == ";" or (
-            cells.separator not in ("", ",") and parse.hints_at_thousands(found)
-        )
-        column = parse.column(
-            name, found, kind, reading, place, doubt, partial(_advice, cells, reading, name)
-        )
-        columns.append(column._replace(values=column.values[rows]))
-    notes = [_near_twins(column.name, column.alphabet.labels) for column in columns if column.alphabet]
-    notes.append(_near_twins(reading.group or "", names))
-    if cells.separator and cells.table.num_columns == 1 and columns[0].missing().any():
-        notes.append("in a table of one column, a blank line is an empty cell, so it is a missing step")
     return Dataset(
         source.name,
-        tuple(columns),
+        tuple(column._replace(values=column.values[rows]) for column in columns),
         np.bincount(groups),
         names,
         replace(reading, format="table"),
         FileRows(cells.table, rows),
-        tuple(filter(None, notes)),
+        tuple(_notes(cells, columns)),
         locate=lambda step: cells.place(int(rows[step])),
     )
 
 
+def _notes(cells: Cells, columns: Sequence[Column]) -> Iterator[str]:
+    for column in columns:
+        # Words and alleles that differ in case are different labels.
+        if column.alphabet and (twins := _near_twins(column.alphabet.labels)):
+            yield f"the column {column.name!r} has both {twins[0]!r} and {twins[1]!r}, which are two labels"
+    if cells.separator and cells.table.num_columns == 1 and columns[0].missing().any():
+        yield "in a table of one column, a blank line is an empty cell, so it is a missing step"
+
+
 def _cells(source: Source, reading: Reading) -> Cells:
     if source.signature == b"PAR1":
-        return arrow_tables.read_parquet(source)
+        return typed_tables.read_parquet(source)
     if reading.format == "jsonl" or source.suffix in JSON_LINES:
-        return arrow_tables.read_json_lines(source)
+        return typed_tables.read_json_lines(source, reading)
     if source.suffix in WORKBOOKS:
-        from hmmfix.io.read.workbook import sheet_as_csv
+        from hmmfix.io.read import workbook
 
-        return delimited.read(source, reading, sheet_as_csv(source, reading))
+        return workbook.read(source, reading)
     return delimited.read(source, reading)
 
 
@@ -233,11 +241,11 @@ def _refuse_newest_first(source: Source, cells: Cells, rows: np.ndarray) -> None
             )
 
 
-def _near_twins(column: str, labels: Sequence[str]) -> str | None:
-    """Point out two labels that may be one, typed in two ways."""
+def _near_twins(labels: Sequence[str]) -> tuple[str, str] | None:
+    """Return two labels that may be one, typed in two ways."""
     seen: dict[str, str] = {}
     for label in labels:
         key = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0") or label
         if (twin := seen.setdefault(key, label)) != label:
-            return f"the column {column!r} has both {twin!r} and {label!r}, which count as different"
+            return twin, label
     return None
