@@ -108,3 +108,10 @@ def test_advice_with_a_model(hmmfix, suggestions, line, content):
     assert found
     for flags in found:
         hmmfix(f"{line} {flags}" + " -o segments.tsv" * (flags == "--segments"))
+
+
+@pytest.mark.slow
+def test_advice_on_a_minus_one(hmmfix, suggestions):
+    Path("t.txt").write_text("1 -1 1 0 -1 1")
+    line = "fit t.txt --states 1"
+    assert [hmmfix(f"{line} {flags} --json")["num_observations"] for flags in suggestions(line)] == [4, 6]

@@ -161,6 +161,7 @@ def finite(values: np.ndarray, place: Place) -> np.ndarray:
 def _are_meant_as_numbers(cells: pa.Array) -> bool:
     """Each different cell counts once, so neither the file's length nor a common word for a gap matters."""
     with suppress(pa.ArrowInvalid):
+        cells.drop_null()[:16].cast(pa.float64())  # Arrow is slow to fail on a whole column of words.
         cells.cast(pa.float64())
         return True
     different = cells.unique()

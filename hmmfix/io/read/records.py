@@ -95,7 +95,7 @@ def _records(source: Source, reading: Reading) -> tuple[list[str], list[int], by
                 lengths.append(len(letters) - before)
         except UnicodeError:
             raise  # The source says which flag mends it.
-        except (ValueError, BiopythonWarning) as error:
+        except (ValueError, IndexError, AssertionError, BiopythonWarning) as error:
             raise ValueError(
                 f"{source.name}, record {len(names) + 1} is not {RECORDS[found]}: {error}"
             ) from error
