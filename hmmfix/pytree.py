@@ -25,7 +25,7 @@ class Frozen:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten, cls._flatten)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):
+        if name in vars(self) or isinstance(getattr(type(self), name, None), property):
             raise AttributeError(f"{type(self).__name__} is immutable: build a new one to change `{name}`")
         object.__setattr__(self, name, value)
 

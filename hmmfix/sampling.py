@@ -69,7 +69,9 @@ def _narrowed(values: Array, dtype: np.dtype) -> Array:
     """Convert to a dtype that a trace without x64 can hold. A count that overflows it is missing."""
     if jnp.issubdtype(values.dtype, jnp.floating):
         return values.astype(dtype)
-    return jnp.where(values < 2**31, values, MISSING).astype(jnp.int32) if dtype == np.float32 else values
+    if dtype == np.float64:
+        return values
+    return jnp.where(values <= np.iinfo(np.int32).max, values, MISSING).astype(jnp.int32)
 
 
 def _delivered(values: np.ndarray) -> Any:

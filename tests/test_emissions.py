@@ -65,6 +65,7 @@ FAMILIES = {
             0 if np.isnan(x[1]) else ref.log(WEIGHTS)[i, int(x[1])],
         ],
     ),
+    "gamma": (hf.Gamma(RATES, [0.5, 4]), lambda x, i: stats.gamma.logpdf(x, RATES[i], scale=[2, 0.25][i])),
     "user's own": (Exponential(RATES), lambda x, i: stats.expon.logpdf(x, scale=1 / RATES[i])),
 }
 
@@ -128,7 +129,14 @@ def test_a_named_product_picks_columns_and_encodes_labels():
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("poisson", 2.5), ("poisson", -2), ("scalar", np.inf), ("bernoulli", [0, 2]), ("product", [1, 3])],
+    [
+        ("gamma", 0),
+        ("poisson", 2.5),
+        ("poisson", -2),
+        ("scalar", np.inf),
+        ("bernoulli", [0, 2]),
+        ("product", [1, 3]),
+    ],
 )
 def test_a_value_outside_the_support_is_named(name, value):
     model, obs, _ = example(name)
@@ -148,7 +156,7 @@ def test_a_value_outside_the_support_is_named(name, value):
         (lambda: hf.Bernoulli([0.5, 1.5]), r"probs\[1\] is 1.5"),
         (lambda: hf.Product([hf.Poisson([1]), hf.Poisson([1, 2])]), "numbers of states"),
         (lambda: hf.predict(example("poisson")[0], [1]), "needs probabilities of symbols"),
-        (lambda: hf.dual.apply_map(example("poisson")[0], [1], [[1, 0]]), "needs probabilities of symbols"),
+        (lambda: hf.Gamma([1, 0], [1, 1]), r"shapes\[1\] is 0"),
     ],
 )
 def test_bad_parameters_are_named(build, message):
@@ -175,5 +183,8 @@ def test_counts_are_drawn_right_at_large_rates_and_refused_where_they_overflow()
     counts = hf.sample(0, hf.HMM([1], [[1]], hf.Poisson(rates)), 20_000).observations
     scores = (np.asarray(counts, float) - rates) / np.sqrt(rates)
     np.testing.assert_allclose([scores.mean(0), scores.var(0)], [[0, 0], [1, 1]], atol=0.04)
+    assert hf.sample(0, hf.HMM([1], [[1]], hf.Poisson([1e10])), 9).observations.mean() == pytest.approx(
+        1e10, 1e-4
+    )
     with pytest.raises(ValueError, match="overflow"):
-        hf.sample(0, hf.HMM([1], [[1]], hf.Poisson([1e10])), 1)
+        hf.Poisson([1e17])

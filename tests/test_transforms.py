@@ -145,7 +145,7 @@ def test_a_traced_bad_value_or_length_spoils_only_its_row():
 def test_constants_inside_jit():
     model = hf.HMM(*example())
     found = jax.jit(lambda x: x + hf.log_likelihood(hf.HMM(*example()), OBS))(0.0)
-    np.testing.assert_array_equal(found, hf.log_likelihood(model, OBS))
+    np.testing.assert_array_equal(found, hf.log_likelihood(model, OBS).astype(np.float32))
 
 
 @pytest.mark.slow

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from hmmfix.model import HMM
 
 _KINDS: dict[str, Kind] = {"auto": "auto", "categorical": "symbols"}
-_WHOLE = ("auto", "poisson", "bernoulli")
 _MOST_STATES_LISTED = 12
 _MOST_CANDIDATES = 100
 _STATES_FOR_ANY_DATA = 256
@@ -86,7 +85,8 @@ def _refuse_minus_one(data: Dataset, values: Any) -> None:
 
 def _family_arguments(data: Dataset, families: list[str]) -> dict[str, Any]:
     """Say what `hf.fit` cannot see in the codes: which columns hold labels."""
-    from hmmfix.learn.naming import family_for
+    from hmmfix.data.survey import Column
+    from hmmfix.emissions import naming
 
     if len(families) not in (1, len(data.columns)):
         raise ValueError(
@@ -98,7 +98,8 @@ def _family_arguments(data: Dataset, families: list[str]) -> dict[str, Any]:
             raise ValueError(f"{data.source} was read as {data.reading.format}, and {family} takes numbers")
         if column.missing().all():
             raise ValueError(f"{data.source} has nothing to fit: every {column.name!r} is missing")
-        if column.alphabet is None and family in _WHOLE and data.reading.format != "npy":
+        may_be_whole = column.alphabet is None and naming.expected(family) in ("anything", "counts")
+        if may_be_whole and data.reading.format != "npy":
             _refuse_minus_one(data, column.values)
         if column.alphabet is not None:
             family = "categorical"
@@ -106,7 +107,9 @@ def _family_arguments(data: Dataset, families: list[str]) -> dict[str, Any]:
             family = "bernoulli"
         elif family == "auto" and (data.reading.format == "table" or len(data.columns) == 1):
             name = column.name if len(data.columns) > 1 else None
-            family = family_for(column.values, name, "the family with --emission")
+            # A file does not say whether its whole numbers are integers.
+            surveyed = Column(name, frozenset(), column.values, not (column.values % 1 > 0).any())
+            family = naming.family_for(surveyed, "the family with --emission")
         by_column[column.name] = family
     first = next(iter(by_column.values()))
     if len(by_column) == 1 or (len(families) == 1 and "categorical" not in by_column.values()):
@@ -116,17 +119,9 @@ def _family_arguments(data: Dataset, families: list[str]) -> dict[str, Any]:
 
 def _with_labels(model: HMM, data: Dataset) -> HMM:
     """Give the model its columns' names and alphabets, as a fit to a data frame does."""
-    from hmmfix.emissions import Product
-
-    if not isinstance(model.emission, Product):
-        names = tuple(column.name for column in data.columns)
-        is_named = model.emission.event_shape and data.rows is not None
-        return model.evolve(emission=model.emission.evolve(names=names)) if is_named else model
-    parts = {
-        column.name: part if column.alphabet is None else part.evolve(alphabet=column.alphabet)
-        for column, part in zip(data.columns, model.emission.parts, strict=True)
-    }
-    return model.evolve(emission=Product(parts))
+    is_named = data.rows is not None or len(set(map(id, model.emission.by_column()))) > 1
+    names = tuple(column.name for column in data.columns) if is_named else None
+    return model.evolve(emission=model.emission.labelled(names, [column.alphabet for column in data.columns]))
 
 
 def _solve(
@@ -149,7 +144,8 @@ def _print_report(fitted: Fit, choice: Choice | None, model: HMM, data: Dataset)
         print(choice, end="\n\n")
     status = f"{fitted.status}; {fitted.starts_agreed} of {counted(fitted.starts, 'start')} reached this fit"
     likelihood = likelihood_rows(fitted.log_likelihood, fitted.num_observations)
-    print_rows([*likelihood, ("BIC", f"{fitted.bic:.2f}"), ("status", status)])
+    layers = [] if fitted.layered_gap is None else [("layers alone", f"{fitted.layered_gap:.2f} nats lower")]
+    print_rows([*likelihood, *layers, ("BIC", f"{fitted.bic:.2f}"), ("status", status)])
     print()
     print_states(model, [column.name for column in data.columns], most=_MOST_STATES_LISTED)
     if (others := model.num_states - _MOST_STATES_LISTED) > 0:
@@ -167,9 +163,13 @@ def fit(
     emission: Annotated[
         list[str] | None,
         Option(
-            help="categorical, gaussian, gaussian-full, gaussian-tied, gaussian-mixture, poisson or "
-            "bernoulli; once, or once for each column. By default, what the data suggest."
+            help="A family such as categorical, gaussian, poisson or gamma (an unknown name lists them all); "
+            "once, or once for each column. By default, what the data suggest."
         ),
+    ] = None,
+    structure: Annotated[
+        str | None,
+        Option(help="The kind of transition, such as dense (the default), banded or left-to-right."),
     ] = None,
     method: Annotated[str, Option(help="auto, em, stepwise, gradient or unrolled.")] = "auto",
     seed: Seed = 0,
@@ -182,7 +182,7 @@ def fit(
     ] = None,
     layers: Annotated[int | None, Option(min=1, help="Layers of N, for --method unrolled.")] = None,
     polish: Annotated[
-        bool, Option(help="End a stepwise, gradient or unrolled fit on all the data, exactly.")
+        bool, Option(help="Run the best model to convergence on all the data, exactly.")
     ] = True,
     components: Annotated[int | None, Option(min=1, help="Gaussians in each state of a mixture.")] = None,
     vocabulary: Annotated[
@@ -207,6 +207,7 @@ def fit(
     tell_what_was_read(dataset, dataset.num_observations)
 
     options: dict[str, Any] = dict(method=method, seed=seed, starts=starts, max_iterations=max_iterations)
+    options |= dict(structure=structure)
     options |= dict(layers=layers, polish=polish, components=components, checkpoint=checkpoint)
     fitted, choice = _solve(dataset, candidates, criterion, options | _family_arguments(dataset, families))
     is_interrupted = any(each.status == "interrupted" for each in (choice.rows if choice else [fitted]))  # type: ignore[attr-defined]
@@ -226,7 +227,8 @@ def fit(
 
     if as_json:
         about = {"num_states": model.num_states, "num_sequences": len(dataset.lengths), "model": str(output)}
-        rows = {"candidates": choice.rows} if choice else {}
+        rows: dict[str, Any] = {"candidates": choice.rows} if choice else {}
+        rows |= {} if fitted.layered_gap is None else {"layered_gap": fitted.layered_gap}
         print_json({name: getattr(fitted, name) for name in _REPORTED.split()} | about | rows)
     else:
         _print_report(fitted, choice, model, dataset)

@@ -75,8 +75,8 @@ def predict(
         past = matched.values[slice(*dataset.bounds[index : index + 2])]
     else:
         raise ValueError("give the past either as --text or as a data file")
-    if hmm.is_time_varying and len(past) > len(hmm.transition):
-        raise ValueError(f"the model has no transition after step {len(hmm.transition)}")
+    if (moves := hmm.dynamics.num_moves) and len(past) > moves:
+        raise ValueError(f"the model has no transition after step {moves}")
     state = streamed(hmm, past)
     if state.log_likelihood == -float("inf"):
         raise ValueError("the model gives this past probability 0, so nothing follows from it")

@@ -23,19 +23,17 @@ _FASTA_WIDTH = 70
 def _as_dataset(model: HMM, reading: Reading, observations: Any) -> Dataset:
     import numpy as np
 
-    from hmmfix.emissions import Gaussian, GaussianMixture
     from hmmfix.io.column import Column
     from hmmfix.io.dataset import Dataset
-    from hmmfix.io.matching import column_families
     from hmmfix.io.summary import profiles
 
     count, length = observations.shape[:2]
     columns = []
     by_column = np.asarray(observations).reshape(count * length, -1).T
-    families = column_families(model.emission)
+    families = model.emission.by_column()
     for profile, family, values in zip(profiles(model, reading.columns), families, by_column, strict=True):
-        values = values if isinstance(family, Gaussian | GaussianMixture) else values.astype(np.int64)
-        columns.append(Column(profile.name, values, getattr(family, "alphabet", None)))
+        values = values.astype(np.int64) if family.is_discrete else values
+        columns.append(Column(profile.name, values, family.alphabet))
     names = [f"sample{index + 1}" for index in range(count)]
     return Dataset("the sample", tuple(columns), np.full(count, length), names, reading)
 
@@ -68,7 +66,6 @@ def sample(
     as_json: Json = False,
 ) -> None:
     """Draw sequences from a model: as text, FASTA or a table, like the data that it was fitted to."""
-    import jax
     import numpy as np
 
     import hmmfix as hf
@@ -87,8 +84,7 @@ def sample(
         )
     hmm, reading = load_with_reading(model)
     prompt = read_typed(hmm, reading, text, unknown_as_missing) if text else None
-    with jax.enable_x64(True):  # Values far from zero keep their noise.
-        drawn = hf.sample(seed, hmm, length, count, prompt=prompt)
+    drawn = hf.sample(seed, hmm, length, count, prompt=prompt)
     data, path = _as_dataset(hmm, reading, drawn.observations), np.asarray(drawn.states)
     is_table = states or named == "table" or reading.format in ("table", *TRACKS) or len(data.columns) > 1
     if named == "fasta" and (is_table or data.alphabet is None or not data.alphabet.is_characters):

@@ -34,7 +34,7 @@ def _long_run(model: HMM) -> dict[str, Any]:
     from hmmfix.forecasting import stationary
     from hmmfix.io.summary import dwell_times
 
-    if model.is_time_varying:
+    if not model.dynamics.is_constant:
         return {}
     return {"stationary": stationary(model), "dwell_times": dwell_times(model)}
 
@@ -86,7 +86,7 @@ def show(
         about = {"num_states": hmm.num_states, **_long_run(hmm), "reading": reading.given()}
         print_json(about | model_layout.describe(hmm))
         return
-    print(f"{counted(hmm.num_states, 'state')}, {model_layout.family_name(hmm.emission)} emissions")
+    print(f"{counted(hmm.num_states, 'state')}, {hmm.emission.saved_as} emissions")
     if settings := [
         f"{name}={shlex.quote(','.join(value) if isinstance(value, tuple) else str(value))}"
         for name, value in reading.given().items()
@@ -95,7 +95,7 @@ def show(
         print_rows([["reads data with", " ".join(settings)]])
     print()
     print_states(hmm, reading.columns, top)
-    if hmm.num_states <= _MOST_IN_A_MATRIX and not hmm.is_time_varying:
+    if hmm.num_states <= _MOST_IN_A_MATRIX and hmm.dynamics.is_constant:
         print()
         laws = {"start": hmm.initial.tolist()} | {
             f"from {i}": row for i, row in enumerate(hmm.transition.tolist())

@@ -73,6 +73,11 @@ class Emission(Part):
         return (math.prod(self.event_shape) + width,) if width else self.event_shape
 
     @property
+    def num_outcomes(self) -> float:
+        """For a discrete family, the whole number that its values stay under."""
+        return math.inf
+
+    @property
     def support(self) -> str:
         """What an observation must be, for error messages."""
         if not self.event_shape:

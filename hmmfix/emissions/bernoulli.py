@@ -24,6 +24,7 @@ class Bernoulli(Counted):
     fit_names = {"bernoulli": {}}
     takes_pseudo_counts = True
     example = 0.0
+    num_outcomes = 2
 
     def __init__(self, probs: Any) -> None:
         probs = parameters.as_real("probs", probs)

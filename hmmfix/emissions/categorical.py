@@ -146,6 +146,10 @@ class Categorical(Emission):
         return checked.evolve(_probs=Probabilities.from_layout(layout, "probs"))
 
     @property
+    def num_outcomes(self) -> int:
+        return self.num_symbols
+
+    @property
     def support(self) -> str:
         return f"a symbol from 0 to {self.num_symbols - 1}, or -1 for a missing one"
 

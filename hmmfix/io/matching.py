@@ -1,14 +1,13 @@
 """Matching a file's columns with what a model takes."""
 
-import math
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hmmfix.alphabet import MISSING, Alphabet, UnknownSymbolError
-from hmmfix.emissions import Bernoulli, Categorical, Emission, Poisson, Product
+from hmmfix.emissions import Emission
 from hmmfix.io.column import Column, Place, observed, recode, stack
 from hmmfix.model import HMM
 
@@ -27,31 +26,22 @@ class Matched(NamedTuple):
         return int(np.count_nonzero(self.is_observed))
 
 
-def column_families(emission: Emission) -> Iterator[Emission]:
-    """Yield the family of each column of an observation."""
-    if isinstance(emission, Product):
-        for part in emission.parts:
-            yield from column_families(part)
-    else:
-        yield from [emission] * math.prod(emission.event_shape)
-
-
 def match(
     given: Sequence[Column], model: HMM, source: str, place: Place, unknown_as_missing: bool
 ) -> Matched:
     """Put labels into the model's codes and check numbers, naming the place in the file of a bad one."""
-    families = list(column_families(model.emission))
+    families = model.emission.by_column()
     if len(families) != len(given):
         raise ValueError(f"the model takes {len(families)} columns, but {source} gave {len(given)}")
     columns = []
     for column, family in zip(given, families, strict=True):
-        alphabet = getattr(family, "alphabet", None)
+        alphabet = family.alphabet
         if (alphabet is None) != (column.alphabet is None):
             held, taken = ("labels", "numbers") if alphabet is None else ("numbers", "labels")
             raise ValueError(f"{source} was read as {held}, but the model takes {taken}")
         if alphabet is not None:
             column = _in_alphabet(place, column, alphabet, unknown_as_missing)
-        elif isinstance(family, Categorical | Poisson | Bernoulli):
+        elif family.is_discrete:
             column = _whole_numbers(place, column, family)
         columns.append(column)
     values = stack([column.values for column in columns]).reshape(-1, *model.emission.event_shape)
@@ -81,15 +71,8 @@ def _in_alphabet(place: Place, column: Column, alphabet: Alphabet, unknown_as_mi
 
 
 def _whole_numbers(place: Place, column: Column, family: Emission) -> Column:
-    stop = (
-        family.num_symbols
-        if isinstance(family, Categorical)
-        else 2
-        if isinstance(family, Bernoulli)
-        else np.inf
-    )
     values = column.values
-    if (is_wrong := (values < MISSING) | (values >= stop) | (values > np.floor(values))).any():
+    if (is_wrong := (values < MISSING) | (values >= family.num_outcomes) | (values > np.floor(values))).any():
         step = int(is_wrong.argmax())
         raise ValueError(f"{place(step)}: the value is {values[step]:g}, but it must be {family.support}")
     return column._replace(values=np.where(values == MISSING, np.nan, values))

@@ -22,11 +22,10 @@ _NAMING = {Emission: "family", Transition: "kind"}
 
 def describe(model: HMM) -> Layout:
     layout = model.initial_law.to_layout("initial")
-    transition = _describe_part(model.dynamics)
-    if transition["kind"] in ("dense", "varying"):  # These are written as bare arrays.
+    if model.dynamics.is_bare_array:
         layout |= model.dynamics.matrix().to_layout("transition")
     else:
-        layout["transition"] = transition
+        layout["transition"] = _describe_part(model.dynamics)
     return layout | {"emission": _describe_part(model.emission)}
 
 
@@ -43,8 +42,8 @@ def build(layout: Mapping[str, Any]) -> HMM:
     if isinstance(transition, Mapping):
         dynamics = _build_part(Transition, transition)
     else:
-        dynamics = as_transition(transition, len(np.atleast_1d(layout["initial"])))
-        dynamics = dynamics.evolve(_probs=Probabilities.from_layout(layout, "transition"))
+        table = {key.replace("transition", "probs"): layout[key] for key in layout if "transition" in key}
+        dynamics = as_transition(transition, len(np.atleast_1d(layout["initial"]))).from_layout(table)
     model = HMM(layout["initial"], dynamics, _build_part(Emission, emission))
     return model.evolve(initial_law=Probabilities.from_layout(layout, "initial"))
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import optax
 
 METHODS = ("auto", "em", "stepwise", "gradient", "unrolled")
-MOST_STATES = 4096
+MOST_STATES = 8192
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ class Settings:
     progress: Callable[[str, int, int], object] | None = None
 
     def __post_init__(self) -> None:
-        require_whole("num_states", self.num_states, 1)
+        # A NumPy integer would not do as the size of a compiled array.
+        object.__setattr__(self, "num_states", require_whole("num_states", self.num_states, 1))
         require_whole("seed", self.seed)
         for name in ("starts", "components", "layers", "max_iterations", "lags"):
             if (value := getattr(self, name)) is not None:

@@ -28,6 +28,7 @@ class Transition(Part):
     takes_covariates: ClassVar[bool] = False
     # Whether the states can be renumbered, as sorting them and the search's split-and-merge moves do.
     is_exchangeable: ClassVar[bool] = False
+    is_bare_array: ClassVar[bool] = False  # Whether users and the model file give it as `matrix` itself.
 
     @property
     def num_moves(self) -> int | None:

@@ -15,6 +15,7 @@ class Dense(Tabular):
     saved_as = "dense"
     fit_names = {"dense": {}}
     is_exchangeable = True
+    is_bare_array = True
 
     def __init__(self, probs: Any) -> None:
         probs = parameters.as_real("transition", probs)

@@ -39,6 +39,7 @@ class Varying(Tabular):
 
     saved_as = "varying"
     is_constant = False
+    is_bare_array = True
 
     def __init__(self, probs: Any) -> None:
         probs = parameters.as_real("transition", probs)

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import hmmfix as hf
-from hmmfix import storage
+from hmmfix import part, storage
 from hmmfix.io.model_file import VERSION, load_with_reading
 
 FORMATS = Path(__file__).parent / "formats"
@@ -69,7 +69,19 @@ def test_probabilities_too_small_for_float64_stay_possible(tmp_path, name):
 @pytest.mark.parametrize("ending", ["safetensors", "json"])
 def test_a_file_of_each_format_version_opens(version, ending):
     model, reading = load_with_reading(FORMATS / f"version-{version}.{ending}")
-    assert_same(model, hf.HMM(INITIAL, TRANSITION, hf.Product([make() for make in FAMILIES.values()])))
+    expected = hf.HMM(INITIAL, TRANSITION, hf.Product([make() for make in FAMILIES.values()]))
+    if version == 1:  # It kept float32's digits of a probability, a variance or a rate.
+        for found, given in zip(
+            *(jax.tree.leaves(part.on_host(each)) for each in (model, expected)), strict=True
+        ):
+            np.testing.assert_allclose(found, given, rtol=6e-8)
+        assert model.emission.parts[2].means.tolist() == [1e9 + 0.5, 1e9 - 0.25]
+        assert jax.tree.structure(model) == jax.tree.structure(expected)
+    else:
+        banded = hf.Banded([[1, 1e-50], [1, 0]], (0, 1))
+        assert_same(
+            model, hf.HMM(INITIAL, banded, hf.Product([expected.emission, hf.Gamma([1.1, 2], [3, 4])]))
+        )
     assert reading == hf.Reading("table", group="user", decimal=",", missing=("NA",))
 
 
@@ -127,15 +139,16 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path):
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path):
     class Mine(hf.Poisson):
-        pass
+        static = ("link",)
+        link = np.log
 
     path = tmp_path / "m.safetensors"
     path.write_text("old")
     model = hf.HMM([1], [[1]], hf.Poisson([1]))
-    with pytest.raises(ValueError, match="only built-in emission families"):
-        hf.save(path, model.evolve(emission=Mine([1])))
+    with pytest.raises(ValueError, match=r"cannot save Mine\.link"):
+        hf.save(path, model.evolve(emission=Mine([1]).evolve(link=np.exp)))
     with pytest.raises(ValueError, match="finite"):
-        hf.save(path, model.evolve(transition=np.full((1, 1), np.nan)))
+        hf.save(path, jax.tree.map(lambda leaf: leaf * np.nan, model))
     with pytest.raises(KeyboardInterrupt), storage.atomic(path) as scratch:
         scratch.write_text("half")
         raise KeyboardInterrupt

@@ -9,8 +9,8 @@ from hmmlearn import hmm
 from scipy import stats
 
 import hmmfix as hf
+from hmmfix.learn.budget import Budget
 from hmmfix.learn.problem import Problem
-from hmmfix.learn.schedule import Schedule
 from hmmfix.learn.settings import Settings
 from tests import reference
 
@@ -142,15 +142,15 @@ def test_windows_give_the_exact_counts_of_a_chain_far_slower_than_they_are_long(
         slow = hf.HMM([0.9, 0.1], [[0.9999, 1e-4], [2e-4, 0.9998]], [[0.51, 0.49], [0.49, 0.51]])
     obs = np.random.default_rng(4).integers(2, size=4000)
     problem = Problem(obs, None, Settings(2, start=slow))
-    expectation = Schedule(problem).whole
-    messages = expectation.fresh_messages(1, 2)
+    expectation = Budget(problem).whole
+    messages = expectation.fresh_messages(1)
     passes = [
-        expectation.whole(problem.theta[None], messages) for _ in range(len(problem.windows.lengths) + 1)
+        expectation.expect_all(problem.theta[None], messages) for _ in range(len(problem.windows.lengths) + 1)
     ]
     exact = reference.forward_backward(
         slow.initial, slow.transition, reference.symbol_logs(slow.emission.probs, obs)
     )
-    counts = problem.space.counts.unpack(passes[-1].counts[0])
+    counts = problem.space.statistics.unpack(passes[-1].statistics[0])
     assert abs(passes[0].log_likelihood[0] - exact.log_likelihood) > 0.01
     assert passes[-1].log_likelihood[0] == pytest.approx(exact.log_likelihood, abs=1e-3)
     np.testing.assert_allclose(counts.transition, exact.pairs.sum(0), rtol=1e-5)

@@ -1,12 +1,16 @@
 """`fit` on small data of one shape, so that the tests share their programs."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 from hmmlearn import hmm
 
 import hmmfix as hf
 
+FORMATS = Path(__file__).parent / "formats"
 RNG = np.random.default_rng(0)
 STATES = np.cumsum(RNG.random(400) < 0.05) % 2
 COUNTS = RNG.poisson(np.array([10, 16])[STATES])
@@ -77,7 +81,7 @@ def test_tied_values_do_not_win_by_collapsing():
 
 
 def test_the_status_says_what_is_wrong():
-    assert hf.fit(np.full(400, 2.5), 2).status in ("collapsed", "unused state")
+    assert hf.fit(np.full(400, 2.5), 2).status == "no better than one state"
     assert hf.fit(RNG.poisson(12, 400), 2, emission="poisson").status == "no better than one state"
     assert fit_counts(start=START.evolve(emission=hf.Poisson([12, 900]))).status == "unused state"
     short = fit_counts(start=START, max_iterations=2)
@@ -170,30 +174,38 @@ def test_choosing_the_number_of_states(criterion):
         assert one.held_out_loss == pytest.approx(-hf.log_likelihood(trained, COUNTS[320:]) / 80, rel=1e-5)
 
 
-class Exponential(hf.Emission):
-    def __init__(self, log_rates):
-        self.log_rates = jax.numpy.asarray(log_rates)
+@pytest.mark.parametrize(
+    ("name", "options", "best"),
+    [
+        ("counts", {"emission": "poisson", "starts": 4}, -1097.67663),
+        ("reals", {"starts": 4}, -836.52548),
+        pytest.param("text", {"method": "gradient", "starts": 2}, -234.45724, marks=pytest.mark.slow),
+    ],
+)
+def test_a_checkpoint_of_version_1_resumes_from_its_candidates(name, options, best, tmp_path):
+    """Version 0.1.0 was interrupted as it wrote each file, and reached `best` when it was not."""
+    path, obs = tmp_path / "fit", np.load(FORMATS / "data.npz")[name][()]
+    path.write_bytes((FORMATS / f"fit-1-{name}.safetensors").read_bytes())
+    saved = safetensors.numpy.load_file(path)
+    if name != "text":
+        with pytest.raises(ValueError, match="other data"):
+            hf.fit(np.sort(obs), 2, checkpoint=path, **options)
+    fit = hf.fit(obs, 2, checkpoint=path, **options)
+    assert fit.log_likelihood == pytest.approx(best, abs=1e-3)
+    assert fit.starts == len(saved["theta"])
+    assert fit.history[0].loss < -best / 400 + 1e-3
+    assert hf.fit(obs, 2, checkpoint=path, **options).history == fit.history
 
-    @property
-    def num_states(self):
-        return len(self.log_rates)
 
-    def log_prob(self, x):
-        return self.log_rates[None] - jax.numpy.exp(self.log_rates)[None] * x[:, None]
-
-
-@pytest.mark.slow
-def test_a_family_with_only_a_density_is_fitted_by_gradient():
-    waits = np.random.default_rng(2).exponential(np.array([1, 20])[STATES])
-    start = START.evolve(emission=Exponential([0.5, -1.0]))
-    fit = hf.fit(waits, 2, start=start)
-    weights = hf.smooth(fit.model, waits).smoothed
-    assert fit.method == "gradient"
-    np.testing.assert_allclose(
-        np.exp(fit.model.emission.log_rates), weights.sum(0) / (waits @ weights), rtol=1e-3
-    )
-    with pytest.raises(ValueError, match="EM needs Exponential"):
-        hf.fit(waits, 2, start=start, method="em")
+def test_fully_labelled_data_is_counted_and_the_unknown_label_follows_the_rare_words():
+    words = [["the", f"noun{i}"] for i in range(60)] + [["the", "cat"]] * 40 + [["hm"]] * 3
+    tags = [["DET", "NOUN"]] * 100 + [["X"]] * 3
+    fit = hf.fit(words, 3, labels=tags, unknown="?")
+    assert (fit.starts, fit.status) == (1, "converged") and len(fit.history) <= 3
+    unknown = dict(zip(fit.state_names, np.asarray(fit.model.emission.probs)[:, -1], strict=True))
+    assert unknown["NOUN"] == pytest.approx(0.6 / 1.6, abs=0.01)
+    assert max(unknown["DET"], unknown["X"]) < 0.01
+    assert fit.log_likelihood == pytest.approx(hf.log_likelihood(fit.model, words).sum())
 
 
 @pytest.mark.parametrize(
@@ -202,18 +214,29 @@ def test_a_family_with_only_a_density_is_fitted_by_gradient():
         ({"num_states": 0}, "num_states is 0"),
         ({"method": "newton"}, "method is 'newton'"),
         ({"emission": "cauchy"}, "emission is 'cauchy'"),
-        ({"emission": "auto"}, "look like counts"),
+        ({"emission": "auto"}, "may be counts"),
         ({"obs": []}, "no observations"),
         ({"obs": np.full(400, -1)}, "no observations"),
         ({"obs": np.where(np.arange(400) == 7, -3, COUNTS)}, "position 7: the value is -3"),
         ({"frozen": ["transition"]}, "`start`"),
         ({"start": START, "num_states": 3}, "start has 2 states"),
-        ({"start": START, "frozen": ["rates"]}, "cannot freeze 'rates'"),
+        ({"start": START, "frozen": ["rate"]}, "cannot freeze 'rate'"),
         ({"start": START.evolve(emission=hf.Poisson([0, 0]))}, "impossible"),
         ({"labels": STATES + 1}, "the label is 2"),
         ({"labels": STATES[1:]}, "labels must have shape"),
         ({"prior": hf.Prior(sticky=-1)}, "sticky"),
-        ({"method": "unrolled"}, "Categorical"),
+        ({"layers": 4}, "`layers` needs"),
+        ({"components": 3}, "`components` applies to none"),
+        ({"alphabet": "ab"}, "`alphabet` applies to none"),
+        ({"prior": hf.Prior(emission=1)}, "the prior's `emission`"),
+        ({"structure": "ring"}, "structure is 'ring'"),
+        ({"start": START, "starts": 5}, "the only start"),
+        ({"start": START, "emission": "gaussian"}, "the start, which settles it"),
+        ({"start": START, "structure": "banded"}, "the start, which settles it"),
+        ({"start": START, "unknown": "?"}, "the start, which settles it"),
+        ({"start": START, "covariates": REALS}, "takes no covariates"),
+        ({"num_states": 12_000}, "at most 8,192"),
+        ({"num_states": 500}, "only 400 steps"),
     ],
 )
 def test_bad_input_is_named(options, message):

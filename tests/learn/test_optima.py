@@ -46,23 +46,50 @@ def test_many_states_learn_a_text_by_mini_batches_and_score_unseen_symbols():
 
 
 @pytest.mark.slow
-def test_layers_alone_learn_the_casino():
-    casino = hf.processes.casino()
-    fit = hf.fit(draw(casino, 0, 256, 128), 2, method="unrolled", polish=False, starts=2)
-    assert {record.phase for record in fit.history} == {"start", "unrolled"}
-    assert excess_loss(fit.model, casino, draw(casino, 1, 256, 128)) < 0.005
+@pytest.mark.parametrize(
+    "emission", [hf.processes.casino().emission, hf.Gaussian([0, 1.5], [1, 3])], ids=type
+)
+def test_layers_alone_learn_the_model_and_an_idle_optimiser_does_not(emission):
+    truth = hf.HMM([0.5, 0.5], [[0.95, 0.05], [0.1, 0.9]], emission)
+    train, held_out = list(draw(truth, 0, 256, 128)), draw(truth, 1, 256, 128)
+    rough = (
+        hf.Gaussian([-1, 1], [1, 1])
+        if emission.alphabet is None
+        else [[0.18] * 5 + [0.1], [0.16] * 5 + [0.2]]
+    )
+    options = {"method": "unrolled", "start": hf.HMM([0.5, 0.5], [[0.6, 0.4], [0.4, 0.6]], rough)}
+    fit = hf.fit(train, 2, polish=False, **options)
+    assert {record.phase for record in fit.history} == {"start", "unrolled"} and fit.layered_gap == 0
+    assert excess_loss(fit.model, truth, held_out) < 0.002
+    idle = hf.fit(train, 2, optimizer=optax.sgd(0.0), max_iterations=60, **options)
+    assert excess_loss(idle.layered_model, truth, held_out) > 0.02
+    assert idle.layered_gap > 0.02 * held_out.size
 
 
 @pytest.mark.slow
 def test_an_exact_phase_removes_the_bias_of_layers_on_a_sticky_chain():
     emission = np.random.default_rng(0).dirichlet(np.ones(8), 6)
     truth = hf.HMM(np.full(6, 1 / 6), 0.94 * np.eye(6) + 0.01, emission)
-    options = {"layers": 2, "optimizer": optax.adamw(0.05), "starts": 1}
-    fit = hf.fit(draw(truth, 0, 256, 128), 6, method="unrolled", **options)
-    layered = [record.loss for record in fit.history if record.phase == "unrolled"]
-    assert fit.history[-1].phase == "exact"
-    assert fit.history[-1].loss < layered[-1] - 0.01
-    assert excess_loss(fit.model, truth, draw(truth, 1, 256, 128)) < 0.005
+    train, held_out = draw(truth, 0, 256, 128), draw(truth, 1, 256, 128)
+    fit = hf.fit(train, 6, method="unrolled", layers=2)
+    assert [record.phase for record in fit.history][-1] == "exact"
+    assert fit.layered_gap == pytest.approx(
+        fit.log_likelihood - hf.log_likelihood(fit.layered_model, train).sum()
+    )
+    assert 0.005 < excess_loss(fit.layered_model, truth, held_out) < 0.15
+    assert excess_loss(fit.model, truth, held_out) < 0.005
+
+
+@pytest.mark.slow
+def test_windows_carry_the_layers_so_that_cutting_adds_no_bias():
+    model = hf.HMM([0.99, 0.01], [[0.999, 0.001], [0.002, 0.998]], [[0.55, 0.45], [0.45, 0.55]])
+    obs = np.random.default_rng(0).integers(2, size=3000)
+    fit = hf.fit(
+        obs, 2, method="unrolled", start=model, optimizer=optax.sgd(0.0), max_iterations=8, polish=False
+    )
+    losses = [record.loss for record in fit.history if record.phase == "unrolled"]
+    assert losses[-1] == pytest.approx(float(hf.layered_loss(model, obs, 8)), abs=1e-6)
+    assert abs(losses[0] - losses[-1]) > 2e-5
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from matplotlib.colors import to_rgb
 
 import hmmfix as hf
 from hmmfix import plots
-from hmmfix.learn.result import Record
+from hmmfix.learn.checkpoint import Record
 from hmmfix.plots.style import PALETTE
 
 

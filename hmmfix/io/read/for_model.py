@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from hmmfix.alphabet import Alphabet
 from hmmfix.io.dataset import Dataset
-from hmmfix.io.matching import column_families
 from hmmfix.io.read.formats import Paths, read_data
 from hmmfix.io.reading import RECORDS, Kind, Molecule, Reading
 from hmmfix.model import HMM
@@ -37,7 +36,7 @@ def _kind(alphabet: Alphabet | None) -> Kind:
 
 def read_for(model: HMM, path: Paths, reading: Reading, remembered: Reading) -> Dataset:
     """Read a file with labels in the columns where the model has an alphabet, and numbers in the others."""
-    kinds = [_kind(getattr(family, "alphabet", None)) for family in column_families(model.emission)]
+    kinds = [_kind(getattr(family, "alphabet", None)) for family in model.emission.by_column()]
     data = read_data(path, reading, remembered=remembered.over(implied_reading(model)), kinds=kinds)
     if data.reading.format in RECORDS and data.reading.molecule == "nucleotide" and model.alphabet:
         # T and U are one base, so the file takes the model's spelling of it.
