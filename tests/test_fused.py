@@ -80,7 +80,7 @@ def test_a_ragged_batch(kind, d):
         is_part = lambda node: isinstance(node, list)  # noqa: E731
         filtered, *rest = jax.tree.map(lambda part, row=row: part[row], found, is_leaf=is_part)
         logs = ref.symbol_logs(ref.as_stored(emission), obs[row, :length])
-        check((filtered.evolve(_transition=model.transition), *rest), initial, transition, logs)
+        check((filtered.evolve(_dynamics=model.dynamics), *rest), initial, transition, logs)
 
 
 @pytest.mark.parametrize("name", ["impossible", "forced tiny transition", "revival", "one state"])
@@ -119,7 +119,7 @@ def test_a_stream_resumes_at_its_own_length():
 def test_the_gradient_by_log_transitions_is_their_expected_count():
     initial, transition, emission = ref.random_parameters(np.random.default_rng(4), "dense", 3, 4)
     model, obs = hf.HMM(initial, transition, emission), np.array([0, 3, 1, 2, 2, 1, 0])
-    found = jax.grad(lambda logs: hf.log_likelihood(model.evolve(transition=jnp.exp(logs)), obs))
+    found = jax.grad(lambda logs: hf.log_likelihood(hf.HMM(initial, jnp.exp(logs), emission), obs))
     expected = ref.forward_backward(initial, transition, ref.symbol_logs(emission, obs)).pairs.sum(0)
     np.testing.assert_allclose(found(model.log_transition), expected, rtol=1e-4, atol=1e-6)
 

@@ -1,13 +1,14 @@
 """The verbs behind explanations. They are exact: a row that float32 cannot explain is redone wider."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
+from hmmfix.data.arrays import AnyArray
 from hmmfix.dual import inputs
 from hmmfix.engine.tile import Result, Tile, Verb
 from hmmfix.kernels import attribution, dual
@@ -21,23 +22,24 @@ _ALLOWED_MISS = 5e-6
 class Question(NamedTuple):
     """A function of the state `[n, d]`; and the log of the prior at the first step, if it is not mu."""
 
-    function: Any
-    prior: Any = None
+    function: AnyArray
+    prior: AnyArray | None = None
 
 
 class Totals(NamedTuple):
     """`reach` is the range of y_0: what a change of belief before the first step could still change."""
 
-    probability: Any
-    baseline: Any
-    reach: Any
+    probability: Array
+    baseline: Array
+    reach: Array
 
 
 class _Past:
     """What all explanations of a tile's rows share: pi_0..pi_T and the priors m_0..m_T."""
 
     def __init__(self, tile: Tile, prior: Array | None = None) -> None:
-        self.tile, self.tables, semiring = tile, inputs.tables(tile)[0], tile.semiring
+        self.tile, semiring = tile, tile.semiring
+        self.tables, self.z, _ = inputs.tables(tile)
         self.plain = plain = Scaled(semiring.dtype, semiring.paths_last)
         self.swept = tile.sweep(keep=lambda step: step.predicted)
         first = jnp.broadcast_to(tile.model.log_initial, (tile.obs.shape[1], tile.model.num_states))
@@ -45,12 +47,12 @@ class _Past:
         self.pi = jnp.concatenate([first[None], self.swept.kept])
         start = self.tables.start(plain, 1) if prior is None else plain.arrange(plain.from_log(prior))
         self.priors = attribution.priors(plain, self.tables, start, len(tile.obs))
-        self.weights = attribution.weights(plain, self.tables, tile.obs, self.priors[:-1])
+        self.weights = attribution.weights(plain, self.tables, self.z, self.priors[:-1])
 
     def explain(self, f: Array, stops: Array) -> tuple[Totals, Array, Array]:
         """Explain `pi . f` at each row's stop. Return the totals, `[T, n]` terms, and whether they add up."""
         semiring, plain = self.tile.semiring, self.plain
-        y, _, u = dual.solve_backward(semiring, self.tables, self.tile.obs, self.pi.__getitem__, f, stops)
+        y, _, u = dual.solve_backward(semiring, self.tables, self.z, self.pi.__getitem__, f, stops)
 
         def at_stop(laws: Array) -> Array:
             return jnp.take_along_axis(laws, plain.spread(stops)[None], 0, mode="clip")[0]
@@ -68,10 +70,10 @@ class _Past:
         reach = jnp.where(possible, plain.largest(abs(y[0])), 0)
         return Totals(probability, baseline, reach), terms, adds_up
 
-    def result(self, adds_up: Array, **outputs: Any) -> Result:
+    def result(self, adds_up: Array, **outputs: PyTree) -> Result:
         """Return the outputs, asking for more digits where these were too few."""
         tile = self.tile
-        trusted = attribution.gains_are_sound(tile.semiring, self.tables, tile.obs, self.pi[:-1])
+        trusted = attribution.gains_are_sound(tile.semiring, self.tables, self.z, self.pi[:-1])
         if tile.semiring.dtype == np.float32:
             trusted &= adds_up
         log_likelihood = jnp.where(trusted, self.swept.log_likelihood, jnp.nan)
@@ -86,7 +88,7 @@ class _Explainer(Verb):
 
 
 @dataclass(frozen=True)
-class Explanation(_Explainer):
+class Contributions(_Explainer):
     """Explain the `Question` in `by_row` at the end of each row."""
 
     def run(self, tile: Tile) -> Result:
@@ -114,12 +116,12 @@ class ContributionMap(_Explainer):
         past, given = _Past(tile), tile.rows.by_row
         plain, lengths = past.plain, tile.rows.lengths
 
-        def explain(t: Array, z: Array) -> Any:
+        def explain(t: Array, z: Array) -> tuple[Array, ...]:
             f = past.tables.rows(plain, z)[0] if given is None else plain.arrange(given.astype(plain.dtype))
             totals, terms, adds_up = past.explain(f, jnp.minimum(t, lengths))
             return totals.probability, totals.baseline, terms[: self.width].T, adds_up | (t >= lengths)
 
-        *outputs, adds_up = jax.vmap(explain)(jnp.arange(len(tile.obs), dtype=jnp.int32), tile.obs)
+        *outputs, adds_up = jax.vmap(explain)(jnp.arange(len(tile.obs), dtype=jnp.int32), past.z)
         return past.result(adds_up.all(0), by_step=tuple(map(tile.by_step, outputs)))
 
     def output_width(self, model: HMM) -> int:

@@ -1,17 +1,19 @@
 """The backward difference equation, and the map N that it defines."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
+from hmmfix.data.arrays import AnyArray
 from hmmfix.data.batch import Batch, Group
 from hmmfix.dual import inputs, shortcuts
 from hmmfix.engine.autodiff import spoil
-from hmmfix.engine.tile import Result, Tile, Verb
+from hmmfix.engine.tile import Result, Rows, Tile, Verb
 from hmmfix.kernels import dual
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
@@ -32,16 +34,16 @@ class _OverGuess(Verb):
 
     exact = False
 
-    def solve(self, tile: Tile, tables: dual.Tables, rho: dual.Guess) -> tuple[Any, Array]:
-        """Return the outputs, and a number for each row that every step's guess has flowed into."""
+    def solve(self, tile: Tile, tables: dual.Tables, z: Array, rho: dual.Guess) -> tuple[PyTree, Array]:
+        """Return the outputs, and a number for each row that every step's guess has entered."""
         raise NotImplementedError
 
     def run(self, tile: Tile) -> Result:
-        semiring, tables, given = tile.semiring, inputs.tables(tile)[0], tile.rows.by_step
-        lengths = tile.rows.lengths
+        semiring, given, lengths = tile.semiring, tile.rows.by_step, tile.rows.lengths
+        tables, z, _ = inputs.tables(tile)
         later = tile.time_first(given.astype(tile.dtype))
         rho = dual.guess_by_step(semiring, tables.start(semiring, len(given)), later, lengths)
-        outputs, witness = self.solve(tile, tables, rho)
+        outputs, witness = self.solve(tile, tables, z, rho)
         # Looking at what came out saves a pass over the guess. Only its last step is never read.
         last = jnp.take_along_axis(given, lengths[:, None, None] - 1, 1, mode="clip").sum((1, 2))
         is_finite = jnp.isfinite(witness) & (jnp.isfinite(last.astype(tile.dtype)) | (lengths == 0))
@@ -58,10 +60,10 @@ class _OverGuess(Verb):
 class _SolveBackward(_OverGuess):
     name = "`y`"
 
-    def solve(self, tile: Tile, tables: dual.Tables, rho: dual.Guess) -> tuple[Backward, Array]:
+    def solve(self, tile: Tile, tables: dual.Tables, z: Array, rho: dual.Guess) -> tuple[Backward, Array]:
         semiring, lengths = tile.semiring, tile.rows.lengths
         f = semiring.arrange(tile.rows.by_row.astype(tile.dtype))
-        shape, level, u = dual.solve_backward(semiring, tables, tile.obs, rho, f, lengths)
+        shape, level, u = dual.solve_backward(semiring, tables, z, rho, f, lengths)
         y = jnp.concatenate([shape + semiring.spread(level), f[None]])
         at_end = semiring.spread(jnp.arange(len(y), dtype=jnp.int32)[:, None] == lengths[None])
         y = tile.within(jnp.where(at_end, f[None], y), lengths + 1)
@@ -74,30 +76,33 @@ class _SolveBackward(_OverGuess):
 class _ApplyMap(_OverGuess):
     name = "N(beliefs)"
 
-    def solve(self, tile: Tile, tables: dual.Tables, rho: dual.Guess) -> tuple[Array, Array]:
-        nu = dual.apply_map(tile.semiring, tables, tile.obs, rho)
+    def solve(self, tile: Tile, tables: dual.Tables, z: Array, rho: dual.Guess) -> tuple[Array, Array]:
+        nu = dual.apply_map(tile.semiring, tables, z, rho)
         return tile.batch_first(tile.within(nu, tile.rows.lengths)), tile.semiring.total(nu[-1])
 
 
+Shortcut = Callable[[Verb, HMM, Rows], PyTree]
+
+
 def _run(
-    verb: _OverGuess, shortcut: Any, model: HMM, batch: Batch, beliefs: Any, terminal: Any = None
-) -> Any:
+    verb: _OverGuess,
+    shortcut: Shortcut,
+    model: HMM,
+    batch: Batch,
+    beliefs: Any,
+    terminal: AnyArray | None = None,
+) -> PyTree:
     guesses = batch.align("beliefs", beliefs, (model.num_states,))
     if wrong := [guess.dtype for guess in guesses if np.dtype(guess.dtype).kind not in "biuf"]:
         raise ValueError(f"beliefs must be real numbers, not {wrong[0]}")
 
-    def solve_group(group: Group, guess: Any, f: Any) -> Any:
-        def solve(rows: Group, guess: Any) -> Result:
-            return inputs.run_group(verb, model, rows, by_step=guess, by_row=f)
-
-        if group.values.shape[1] >= _LONG and not is_traced((model, group[:2], guess, f)):
-            on_host = group._replace(values=np.asarray(group.values))
-            if (
-                shortcuts.can_take(model, on_host.values, guess)
-                and (found := shortcut(solve, model, on_host, guess)) is not None
-            ):
+    def solve_group(group: Group, guess: AnyArray, f: AnyArray | None) -> PyTree:
+        rows = Rows(group.values, group.lengths, by_step=guess, by_row=f)
+        if group.values.shape[1] >= _LONG and not is_traced((model, rows)):
+            on_host = jax.tree.map(np.asarray, rows)
+            if shortcuts.can_take(model, on_host) and (found := shortcut(verb, model, on_host)) is not None:
                 return found
-        result = solve(group, guess)
+        result = inputs.run_rows(verb, model, rows, group)
         if is_traced(result):
             return spoil(result.by_step, jnp.isnan(result.by_row))
         for row in np.flatnonzero(np.isnan(result.by_row)).tolist():
@@ -118,21 +123,24 @@ def _require_finite(guess: np.ndarray, sequence: int, dtype: np.dtype) -> None:
         )
 
 
-def solve_backward(model: HMM, obs: Any, beliefs: Any, terminal: Any, lengths: Any = None) -> Backward:
+def solve_backward(
+    model: HMM, obs: Any, beliefs: Any, terminal: Any, lengths: Any = None, *, covariates: Any = None
+) -> Backward:
     """Solve `y_s = A y_{s+1} + c_{s+1} u_s` back from `y_T = terminal`, with controls set by `beliefs`.
 
     `beliefs` is rho_1..rho_T, shaped like `filter(...).predicted`; `terminal` is `[d]`, or `[B, d]`.
     Then `initial @ y[0] - u.sum()` is `N(beliefs)[-1] @ terminal`.
     """
-    batch = inputs.read_symbols("solve_backward", model, obs, lengths)
+    batch = inputs.read("solve_backward", model, obs, lengths, covariates)
     terminal = inputs.read_function("terminal", terminal, model, batch)
     return _run(_SolveBackward(), shortcuts.solve_recent, model, batch, beliefs, terminal)
 
 
-def apply_map(model: HMM, obs: Any, beliefs: Any, lengths: Any = None) -> Any:
+def apply_map(model: HMM, obs: Any, beliefs: Any, lengths: Any = None, *, covariates: Any = None) -> Any:
     """Return N(beliefs), unprojected, in O(T d^2). Its only fixed point is `filter(...).predicted`.
 
-    A step whose symbol is missing, or has probability 0 or 1 under the guess, gets no control.
+    A step that is missing, or whose e has mean 0 or 1 under the guess, gets no control. For symbols, e is
+    the likelihood in each state; for any other family, that divided by its sum over the states.
     """
-    batch = inputs.read_symbols("apply_map", model, obs, lengths)
+    batch = inputs.read("apply_map", model, obs, lengths, covariates)
     return _run(_ApplyMap(), shortcuts.map_in_blocks, model, batch, beliefs)

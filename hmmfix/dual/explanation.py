@@ -1,4 +1,4 @@
-"""Explaining predictions: a baseline that reads no data, plus a signed contribution from each past symbol."""
+"""Explaining predictions: a baseline that reads no data, plus a signed contribution from each past step."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hmmfix import engine, parameters
+from hmmfix.data.arrays import AnyArray
 from hmmfix.data.batch import Batch
 from hmmfix.dual import attribution, inputs, recent
 from hmmfix.model import HMM
@@ -26,7 +27,7 @@ class Explanation(NamedTuple):
     log_likelihood: Any
 
 
-def _codes(name: str, given: Any, model: HMM) -> Any:
+def _codes(name: str, given: Any, model: HMM) -> AnyArray:
     """Return symbols or states as numbers."""
     if is_traced(given):
         return jnp.asarray(given)
@@ -41,7 +42,7 @@ def _codes(name: str, given: Any, model: HMM) -> Any:
     return alphabet.encode(labels).reshape(values.shape)
 
 
-def _checked_codes(name: str, given: Any, count: int, model: HMM, batch: Batch) -> Any:
+def _checked_codes(name: str, given: Any, count: int, model: HMM, batch: Batch) -> AnyArray:
     """Return one code for each sequence."""
     codes = _codes(name, given, model)
     if codes.dtype.kind not in "iu" or codes.shape not in ((), (batch.size,)):
@@ -54,38 +55,47 @@ def _checked_codes(name: str, given: Any, count: int, model: HMM, batch: Batch) 
     return (jnp if is_traced(codes) else np).broadcast_to(codes, batch.size)
 
 
-def _function(model: HMM, batch: Batch, **targets: Any) -> Any:
+def _function(model: HMM, batch: Batch, **targets: Any) -> AnyArray | None:
     """Return the `[B, d]` functions of the state that were asked about, or None if none was."""
     named = [name for name, target in targets.items() if target is not None]
     if len(named) > 1:
         raise ValueError(f"explain one thing at a time, not {' and '.join(named)}")
     if not named:
         return None
-    name, given, probs = named[0], targets[named[0]], model.require_symbols("explain").probs
+    name, given = named[0], targets[named[0]]
     if name == "function":
         return inputs.read_function(name, given, model, batch)
-    count = probs.shape[name == "symbol"]
+    probs = model.require_symbols("explaining a symbol").probs if name == "symbol" else None
+    count = model.num_states if probs is None else probs.shape[1]
     codes = _checked_codes(name, given, count, model, batch)
     xp = jnp if is_traced((codes, probs)) else np
-    rows = xp.asarray(probs).T[codes] if name == "symbol" else xp.arange(count)[None] == codes[:, None]
+    rows = xp.arange(count)[None] == codes[:, None] if probs is None else xp.asarray(probs).T[codes]
     return xp.where(((codes < 0) | (codes >= count))[:, None], np.nan, rows.astype(model.dtype))
 
 
 def explain(
-    model: HMM, obs: Any, symbol: Any = None, lengths: Any = None, *, state: Any = None, function: Any = None
+    model: HMM,
+    obs: Any,
+    symbol: Any = None,
+    lengths: Any = None,
+    *,
+    state: Any = None,
+    function: Any = None,
+    covariates: Any = None,
 ) -> Explanation:
     """Explain the probability that `symbol` follows `obs`, in O(T d^2).
 
     Or explain the probability that `state` is behind that next symbol, or the expected value of a
-    `function[d]` of that state. Each may also be given for every sequence of a batch. The baseline is
-    the answer had nothing been seen. A contribution is not the effect of deleting its symbol.
+    `function[d]` of that state; those two work for every family. Each may also be given for every sequence
+    of a batch. The baseline is the answer had nothing been seen. A contribution is not the effect of
+    deleting its step.
 
     >>> model = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], [[0.8, 0.2], [0.3, 0.7]])
     >>> found = explain(model, [0, -1, 1], symbol=1)
     >>> print(f"{found.probability:.3f} = {found.baseline:.3f} +", found.contributions.round(3) + 0)
     0.461 = 0.395 + [-0.03   0.     0.096]
     """
-    batch = inputs.read_symbols("explain", model, obs, lengths)
+    batch = inputs.read("explain", model, obs, lengths, covariates)
     functions = _function(model, batch, symbol=symbol, state=state, function=function)
     if functions is None:
         raise ValueError("say what to explain: a symbol, a state or a function")
@@ -99,15 +109,24 @@ def explain(
 
 
 def explain_each(
-    model: HMM, obs: Any, symbol: Any = None, lengths: Any = None, *, state: Any = None, function: Any = None
+    model: HMM,
+    obs: Any,
+    symbol: Any = None,
+    lengths: Any = None,
+    *,
+    state: Any = None,
+    function: Any = None,
+    covariates: Any = None,
 ) -> Explanation:
     """Explain every position at once, in O(T^2 d^2): this model's counterpart of an attention map.
 
     Row t of `contributions[..., T, T]` explains, from `obs[:t]`, the probability of `obs[t]` itself, so it
     is 0 from column t on. Given a `symbol`, `state` or `function`, every row explains that instead.
     """
-    batch = inputs.read_symbols("explain_each", model, obs, lengths)
+    batch = inputs.read("explain_each", model, obs, lengths, covariates)
     functions = _function(model, batch, symbol=symbol, state=state, function=function)
+    if functions is None:
+        model.require_symbols("explain_each without a state or a function")
     by_row = [None] * len(batch.groups) if functions is None else inputs.by_group(functions, batch)
     results = []
     for group, function in zip(batch.groups, by_row, strict=True):

@@ -1,4 +1,4 @@
-"""Reading what the dual calls share: symbols, functions of the state, and the model as tables."""
+"""Reading what the dual calls share: observations, functions of the state, and the model as tables."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ from jax import lax
 from jaxtyping import Array
 
 from hmmfix import engine, parameters
+from hmmfix.data.arrays import AnyArray
 from hmmfix.data.batch import Batch, Group
-from hmmfix.engine.tile import Result, Tile, Verb
+from hmmfix.engine.tile import Result, Rows, Tile, Verb
 from hmmfix.kernels.dual import Tables, log_shares
 from hmmfix.model import HMM
 from hmmfix.probabilities import Probabilities
@@ -18,20 +19,12 @@ from hmmfix.pytree import is_traced
 
 def read(call: str, model: HMM, obs: Any, lengths: Any, covariates: Any = None) -> Batch:
     """Read observations for a dual call, which needs one transition matrix."""
-    if isinstance(model, HMM):  # Otherwise `engine.read` says what it is.
-        model.require_constant_transition(call)
+    engine.check_model(model)
+    model.require_constant_transition(call)
     return engine.read(model, obs, lengths, covariates)
 
 
-def read_symbols(call: str, model: HMM, obs: Any, lengths: Any) -> Batch:
-    """Read observations for a dual call, which needs symbols and one transition matrix."""
-    batch = engine.read(model, obs, lengths)
-    model.require_symbols(call)
-    model.require_constant_transition(call)
-    return batch
-
-
-def read_function(name: str, values: Any, model: HMM, batch: Batch) -> Any:
+def read_function(name: str, values: Any, model: HMM, batch: Batch) -> AnyArray:
     """Read a function of the state, `[d]` or one for each sequence, as `[B, d]`."""
     values, shape = parameters.as_real(name, values), (batch.size, model.num_states)
     if values.shape not in (shape[1:], shape):
@@ -39,34 +32,27 @@ def read_function(name: str, values: Any, model: HMM, batch: Batch) -> Any:
     return (jnp if is_traced(values) else np).broadcast_to(values, shape).astype(model.dtype)
 
 
-def by_group(values: Any, batch: Batch) -> list[Any]:
+def by_group(values: AnyArray, batch: Batch) -> list[AnyArray]:
     """Share out an array with a row for each sequence."""
     return [values[np.asarray(group.numbers, int)] for group in batch.groups]
 
 
-def last_steps(group: Group, window: int) -> tuple[Group, np.ndarray, tuple[np.ndarray, np.ndarray]]:
-    """Cut out each row's last steps. Also return where they start, and the index that picks them."""
-    starts = np.maximum(group.lengths - window, 0)
-    index = np.arange(len(starts))[:, None], starts[:, None] + np.arange(window)[None]
-    return (
-        group._replace(values=np.asarray(group.values)[index], lengths=group.lengths - starts),
-        starts,
-        index,
-    )
+def run_rows(verb: Verb, model: HMM, rows: Rows, group: Group | None = None) -> Result:
+    """Run a verb on rows. An error names a sequence as `group` numbers it."""
+    values, lengths, *_ = rows
+    fields = {
+        name: [field] for name, field in zip(rows._fields[2:], rows[2:], strict=True) if field is not None
+    }
+    batch = Batch([Group(values, lengths, group.numbers if group else range(len(lengths)))], "array", False)
+    return engine.run(verb, model, batch, **fields).results[0]
 
 
-def run_group(verb: Verb, model: HMM, group: Group, **fields: Any) -> Result:
-    """Run a verb on one group, with further fields of `Rows`."""
-    fields = {name: [value] for name, value in fields.items()}
-    return engine.run(verb, model, Batch([group], "array", False), **fields).results[0]
-
-
-def tables(tile: Tile) -> tuple[Tables, Array, Array | None]:
-    """Return a tile as the dual kernels take it: the tables, `z`, and for densities their log-sum a step."""
+def tables(tile: Tile) -> tuple[Tables, Array, Array | float]:
+    """Return a tile as the dual kernels take it, the tables and `z`; and each step's log(likelihood / e)."""
     model, obs = tile.model, tile.obs
     initial, transition = model.initial_law.linear(), model.dynamics.matrix().linear()
     if (symbols := model.emission.as_categorical()) is not None:
-        return Tables.of(initial, transition, _with_rare_symbols_lifted(symbols.table)), obs, None
+        return Tables.of(initial, transition, _with_rare_symbols_lifted(symbols.table)), obs, 0.0
     logs = model.emission.scorer()(lax.collapse(obs, 0, 2)).reshape(*obs.shape[:2], model.num_states)
     log_e, log_total = log_shares(logs.astype(jnp.promote_types(logs.dtype, initial.dtype)))
     log_e = jnp.where(model.emission.observed(obs)[..., None], log_e, 0)
@@ -84,11 +70,9 @@ def _with_rare_symbols_lifted(table: Probabilities) -> Array:
 
 def on_host(call: str, model: HMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return mu, A and C in NumPy float64, with rows that sum to 1 in that precision."""
-    read_symbols(call, model, np.zeros(0, int), None)
+    engine.check_model(model)
+    symbols = model.require_symbols(call)
+    model.require_constant_transition(call)
     if is_traced(model):
         raise ValueError(f"{call} runs in NumPy, so it cannot be used under jit, vmap or grad")
-    return (
-        model.initial_law.on_host(),
-        model.dynamics.matrix().on_host(),
-        model.require_symbols(call).table.on_host(),
-    )
+    return model.initial_law.on_host(), model.dynamics.matrix().on_host(), symbols.table.on_host()

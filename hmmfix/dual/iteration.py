@@ -43,10 +43,10 @@ class _Layers(Verb):
     with_kl: bool
 
     def run(self, tile: Tile) -> Result:
-        semiring, tables = tile.semiring, inputs.tables(tile)[0]
+        semiring, (tables, z, _) = tile.semiring, inputs.tables(tile)
         pi = einsum("nti,ij->tnj", tile.rows.by_step, jax.lax.stop_gradient(tables.transition))
         beliefs, found = diagnose_layers(
-            semiring, tables, tile.obs, semiring.arrange(pi), self.count, self.from_token, self.with_kl
+            semiring, tables, z, semiring.arrange(pi), self.count, self.from_token, self.with_kl
         )
         by_layer = jax.tree.map(lambda values: values[1:].T, found)
         return Result(by_step=tile.batch_first(beliefs), by_row=(by_layer, found.error[-1]))
@@ -67,10 +67,11 @@ def iterate(
     start: Literal["uniform", "token"] = "uniform",
     tolerance: float = 1e-5,
     kl: bool = False,
+    covariates: Any = None,
 ) -> Iterated:
     """Apply exactly `layers` layers, each N followed by clipping and renormalising.
 
-    The first guess is uniform, or with `start="token"` what each position's own symbol alone suggests.
+    The first guess is uniform, or with `start="token"` what each position's own observation suggests.
     The first `layers` steps are then exact; the rest may be far off, and `converged` says whether they are.
 
     >>> model = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], [[0.8, 0.2], [0.3, 0.7]])
@@ -82,8 +83,8 @@ def iterate(
         raise ValueError(f'start must be "uniform" or "token", not {start!r}')
     if not tolerance >= 0:
         raise ValueError(f"tolerance must be 0 or more, not {tolerance}")
-    batch = inputs.read_symbols("iterate", model, obs, lengths)
-    width = model.num_states + kl * model.require_symbols("iterate").num_symbols
+    batch = inputs.read("iterate", model, obs, lengths, covariates)
+    width = model.num_states + (model.require_symbols("iterate with kl=True").num_symbols if kl else 0)
     working = 4 * layers * min(batch.size, 2048) * width * model.dtype.itemsize
     memory.require(working, f"a step of {layers:,} layers", "T layers are already exact, as is hf.filter")
 

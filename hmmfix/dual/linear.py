@@ -140,7 +140,7 @@ def _estimate_group(tables: Any, values: np.ndarray, lengths: np.ndarray, dtype:
 def predict_linear(model: HMM, obs: Any, lengths: Any = None) -> Any:
     """Return what `hf.predict` returns, but from the best linear predictor, which may leave [0, 1]."""
     mu, A, C = _read_model("predict_linear", model)
-    batch = inputs.read_symbols("predict_linear", model, obs, lengths)
+    batch = inputs.read("predict_linear", model, obs, lengths)
     if is_traced([group[:2] for group in batch.groups]):
         raise ValueError("predict_linear runs in NumPy, so it cannot be used under jit, vmap or grad")
     size = 24 * C.shape[1] * sum(group.values.size for group in batch.groups)

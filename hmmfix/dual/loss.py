@@ -1,5 +1,7 @@
 """The loss through the unrolled layers of N."""
 
+import functools
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,14 +74,16 @@ class _Surprise(Verb):
 def layered_loss(
     model: HMM, obs: Any, layers: int, lengths: Any = None, *, covariates: Any = None
 ) -> Float[Array, ""]:
-    """Return the mean of -log P(observation given the past), with beliefs from `layers` projected layers of N.
+    """Return the mean of -log P(step given the past), with beliefs from `layers` projected layers of N.
 
     It is in nats a step, missing ones not counted, and works under `jit`, `vmap` and `grad`. With as many
     layers as steps it is the exact loss; with fewer, it is only as near as the layers have converged.
     """
     batch = inputs.read("layered_loss", model, obs, lengths, covariates)
     results = engine.run(_Surprise(require_whole("layers", layers, 1)), model, batch).results
-    nats, seen = (sum(result.by_row[part].sum() for result in results) for part in (0, 1))
-    is_bad = sum(result.invalid.sum() for result in results) > 0
+    nats, seen, invalid = (
+        functools.reduce(operator.add, (part.sum() for part in parts))
+        for parts in zip(*((*result.by_row, result.invalid) for result in results), strict=True)
+    )
     mean = jnp.asarray(nats) / jnp.maximum(seen, 1).astype(nats.dtype)
-    return mean * jnp.where(is_bad, jnp.nan, 1)  # A product, so that the gradient is NaN too.
+    return mean * jnp.where(invalid > 0, jnp.nan, 1)  # A product, so that the gradient is NaN too.

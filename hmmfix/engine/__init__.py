@@ -50,15 +50,20 @@ class Answer(NamedTuple):
         return self.batch.per_sequence(parts)
 
 
-def read(
-    model: HMM, obs: Any, lengths: Any = None, covariates: Any = None, transition_covariates: Any = None
-) -> Batch:
-    """Read observations for a model, with their lags and covariates beside them."""
+def check_model(model: HMM) -> None:
+    """Refuse what is not one valid model."""
     if not isinstance(model, HMM):
         raise TypeError(f"the model must be an hmmfix.HMM, not {type(model).__name__}")
     if model.initial.ndim != 1:
         raise ValueError("this is a stack of models: map the call over it with jax.vmap")
     model.memo("checked", model.require_distributions)
+
+
+def read(
+    model: HMM, obs: Any, lengths: Any = None, covariates: Any = None, transition_covariates: Any = None
+) -> Batch:
+    """Read observations for a model, with their lags and covariates beside them."""
+    check_model(model)
     batch = as_batch(obs, lengths, model.emission)
     if (moves := model.dynamics.num_moves) and moves < batch.longest - 1:
         raise ValueError(

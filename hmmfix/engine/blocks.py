@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from hmmfix.data.arrays import AnyArray
 from hmmfix.engine import cutting, transfer
 from hmmfix.engine.plan import Blocks
 from hmmfix.engine.tile import Job, Result, Rows
@@ -48,10 +49,8 @@ def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blo
     def pass_backward(firsts: Any) -> Any:
         return xp.concatenate([by_sequence(firsts)[:, 1:], xp.zeros((count, 1, d))], 1).reshape(-1, d)
 
-    def run_up(job: Job, window: slice, before: Any) -> Result:
-        values, by_step = jax.tree.map(lambda array: array[:, window], (cut.values, cut.by_step))
-        lengths = xp.minimum(cut.lengths, blocks.run_up)
-        return executor.map(job, model, Rows(values, lengths, by_step, cut.by_row, before))
+    def run_up(job: Job, start: int, before: AnyArray) -> Result:
+        return executor.map(job, model, cutting.window(cut, start, blocks.run_up)._replace(before=before))
 
     def one_pass(state: _State) -> tuple[_State, Result]:
         result = executor.map(
@@ -74,13 +73,11 @@ def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blo
     def guess_by_run_ups() -> tuple[Any, Any]:
         uniform = xp.full((count * pieces, d), -np.log(d))
         before = pass_forward(
-            run_up(Job(Score(), job.semiring, True), slice(-blocks.run_up, None), uniform).end
+            run_up(Job(Score(), job.semiring, True), blocks.length - blocks.run_up, uniform).end
         )
         if not job.verb.looks_back:
             return before, None
-        return before, pass_backward(
-            run_up(job._replace(edges=True, outputs=False), slice(blocks.run_up), before).first
-        )
+        return before, pass_backward(run_up(job._replace(edges=True, outputs=False), 0, before).first)
 
     before, after = (
         guess_by_run_ups() if blocks.run_up else transfer.boundaries(executor, job, model, cut, start)
@@ -101,9 +98,7 @@ def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blo
         last, end = jax.tree.map(lambda array: array[xp.arange(count), final], (parts.last, parts.end))
     return Result(
         xp.where(settled, parts.log_likelihood.sum(1), np.nan),
-        jax.tree.map(
-            lambda a: a.reshape(count, pieces * blocks.length, *a.shape[3:])[:, :steps], parts.by_step
-        ),
+        jax.tree.map(lambda array: cutting.join(array, steps), parts.by_step),
         jax.tree.map(lambda array: array.sum(1, dtype=np.float64).astype(array.dtype), parts.by_row),
         totals,
         first,

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from hmmfix import backend, memory
-from hmmfix.engine import plan
+from hmmfix.engine import cutting, plan
 from hmmfix.engine.executor import TileFunction
 from hmmfix.engine.programs import STEP, TOTAL, Program, Signature, flatten, program_for
 from hmmfix.engine.tile import Job, Result, Rows
@@ -117,11 +117,12 @@ def _flow(job: Job, model: HMM, rows: Rows, paths: int, steps: int) -> Result:
 
     def fill(start: int) -> None:
         part = slice(start, start + paths)
-        stop = length if job.edges else -(-int(rows.lengths[part].max()) // steps) * steps
+        share = Rows(rows.values[part], rows.lengths[part])
+        stop = length if job.edges else -(-int(share.lengths.max()) // steps) * steps
         for target in targets:
             target[part, stop:] = 0 if target.dtype.kind == "f" else -1
         for step in range(0, stop, steps):
-            inputs = [rows.values[part, step : step + steps], rows.lengths[part] - step, ends[part]]
+            inputs = jax.tree.leaves(cutting.window(share, step, steps)._replace(before=ends[part]))
             result = program.result(program.run(parameters, inputs))
             for target, output in zip(targets, jax.tree.leaves(result.by_step), strict=True):
                 target[part, step : step + steps] = output

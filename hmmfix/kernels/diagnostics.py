@@ -1,12 +1,12 @@
 """The layers of N, measured against the exact beliefs as they run."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import kl_div
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, PyTree
 
 from hmmfix.kernels import dual
 from hmmfix.kernels.semirings import Semiring, einsum
@@ -23,7 +23,7 @@ class Diagnostics(NamedTuple):
 def diagnose_layers(
     semiring: Semiring,
     tables: dual.Tables,
-    z: Int[Array, "T n"],
+    z: Array,
     pi: Array,
     count: int,
     from_token: bool,
@@ -32,19 +32,19 @@ def diagnose_layers(
     """Return the last layer's beliefs and every layer's diagnostics, over the steps where `pi` is not 0."""
     has_belief, step_layers = semiring.total(pi) != 0, dual.layer_stepper(semiring, tables, from_token)
 
-    def divergence(beliefs: Array) -> Array:
+    def divergence(beliefs: Array) -> Array | None:
+        if not with_kl or tables.likelihood is None:
+            return None
         predictions = einsum("lni,vi->lnv", semiring.arrange(beliefs), tables.likelihood[1:])
         return jnp.maximum(kl_div(predictions[-1:], predictions).sum(-1), 0)
 
-    def advance(carry: Any, step: Any) -> Any:
+    def advance(carry: tuple[Array, Diagnostics], step: tuple[Array, ...]) -> PyTree:
         (stack, so_far), (z, pi, counts) = carry, step
         stack = step_layers(stack, z)
         beliefs, mass = dual.project(semiring, stack)
         last = jnp.where(semiring.spread(counts), beliefs[-1], 0)
         beliefs, mass = lax.stop_gradient((beliefs, mass))
-        found = Diagnostics(
-            semiring.total(abs(beliefs - pi[None])), mass - 1, divergence(beliefs) if with_kl else None
-        )
+        found = Diagnostics(semiring.total(abs(beliefs - pi[None])), mass - 1, divergence(beliefs))
         error, removed, kl = jax.tree.map(lambda value: jnp.where(counts[None], value, 0), found)
         kl = so_far.kl + kl if with_kl else None
         so_far = Diagnostics(jnp.maximum(so_far.error, error), jnp.maximum(so_far.removed, removed), kl)

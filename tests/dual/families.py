@@ -58,7 +58,7 @@ def example(name, kind="dense", steps=12, outlier=None):
     elif name == "gaussian":
         emission, logs = hf.Gaussian(MEANS, np.ones(3)), stats.norm.logpdf(x[:, None], MEANS)
     elif name == "own":
-        emission, logs = Laplace(MEANS), stats.laplace.logpdf(x[:, None], MEANS)
+        emission, logs = Laplace(MEANS), -abs(x[:, None] - MEANS) - np.log(2)
     else:
         options = {"covariates": rng.normal(size=(steps, 1))}
         emission = Regression(MEANS).given(1)
@@ -68,15 +68,15 @@ def example(name, kind="dense", steps=12, outlier=None):
 
 
 def log_events(case):
-    """Return log e and log(1 - e) for each step, the latter from the other states' shares."""
+    """Return log e and log(1 - e) `[T, 2, d]`, the latter from the other states' shares."""
     log_e = case.logs
     if case.model.emission.as_categorical() is not None:
-        return log_e, reference.log(1 - np.exp(log_e))
+        return np.stack([log_e, reference.log(1 - np.exp(log_e))], 1)
     log_e = log_e - np.logaddexp.reduce(log_e, 1, keepdims=True)
     others = np.stack([np.logaddexp.reduce(np.delete(log_e, i, 1), 1) for i in range(3)], 1)
-    return np.where(case.observed[:, None], log_e, 0), np.where(case.observed[:, None], others, -np.inf)
+    return np.where(case.observed[:, None, None], np.stack([log_e, others], 1), [[0], [-np.inf]])
 
 
 def as_symbols(case):
     """Return C and z for `paper`'s functions, which read only the column C[:, z[s]] = e at step s."""
-    return np.exp(log_events(case)[0]).T, np.where(case.observed, np.arange(len(case.x)), -1)
+    return np.exp(log_events(case)[:, 0]).T, np.where(case.observed, np.arange(len(case.x)), -1)

@@ -28,41 +28,44 @@ def apply_map(mu, A, C, z, rho):
     return np.array([[mu @ y[0] - u.sum() for y, u in row] for row in passes])
 
 
-def log_beliefs(mu, A, C, z):
+def log_beliefs(mu, A, step_logs):
     """The logarithms of pi_0..pi_T."""
     beliefs, total = [reference.log(mu)], np.logaddexp.reduce
-    for logs in reference.symbol_logs(C, z):
+    for logs in step_logs:
         joint = beliefs[-1] + logs
         beliefs.append(total((joint - total(joint))[:, None] + reference.log(A), 0))
     return np.array(beliefs)
 
 
 def predicted(mu, A, C, z):
-    return np.exp(log_beliefs(mu, A, C, z)[1:])
+    return np.exp(log_beliefs(mu, A, reference.symbol_logs(C, z))[1:])
 
 
-def controls(A, C, z, log_rho, f):
-    """The controls from Bayes' rule on "this symbol" and "another one", which loses no digits."""
-    y, u = np.asarray(f, float), np.zeros(len(z))
-    for s in reversed(range(len(z))):
-        y = A @ y
-        if z[s] >= 0:
-            e, not_e = C[:, z[s]], np.delete(C, z[s], 1).sum(1)
-            joints = log_rho[s] + reference.log([e, not_e])
-            totals = np.logaddexp.reduce(joints, 1, keepdims=True)
-            if np.isfinite(totals).all():
-                seen, unseen = np.exp(joints - totals) @ y
-                u[s] = (unseen - seen) / 2
-            y = y + (e - not_e) * u[s]
+def log_events(C, z):
+    """The logarithms of e and of 1 - e at each step, `[T, 2, d]`."""
+    others = np.array([np.delete(C, v, 1).sum(1) for v in range(C.shape[1])] + [np.zeros(len(C))])
+    return np.stack([reference.symbol_logs(C, z), reference.log(others)[z]], 1)
+
+
+def controls(A, events, log_rho, f):
+    """The controls from Bayes' rule on "this outcome" and "another one", which loses no digits."""
+    y, u = np.asarray(f, float), np.zeros(len(events))
+    for s in reversed(range(len(events))):
+        y, joints = A @ y, log_rho[s] + events[s]
+        totals = np.logaddexp.reduce(joints, 1, keepdims=True)
+        if np.isfinite(totals).all():
+            seen, unseen = np.exp(joints - totals) @ y
+            u[s] = (unseen - seen) / 2
+        y = y + np.subtract(*np.exp(events[s])) * u[s]
     return u
 
 
-def explanation(mu, A, C, z, f):
-    log_pi, prior, chances = log_beliefs(mu, A, C, z), np.asarray(mu, float), []
-    for symbol in z:
-        chances.append(prior @ C[:, symbol] if symbol >= 0 else 1)
+def explanation(mu, A, events, f):
+    log_pi, prior, chances = log_beliefs(mu, A, events[:, 0]), np.asarray(mu, float), []
+    for log_e, _ in events:
+        chances.append(prior @ np.exp(log_e))
         prior = prior @ A
-    terms = -2 * (1 - np.array(chances)) * controls(A, C, z, log_pi, f)
+    terms = -2 * (1 - np.array(chances)) * controls(A, events, log_pi, f)
     return SimpleNamespace(probability=np.exp(log_pi[-1]) @ f, baseline=prior @ f, contributions=terms)
 
 

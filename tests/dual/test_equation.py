@@ -49,7 +49,7 @@ def test_rare_and_nearly_certain_symbols_keep_their_controls_in_float32(rare):
     (mu, A, _), _, rho, f = example()
     C = np.array([[1 - k * rare, k * rare, 0, 0] for k in (1, 3, 9)])
     model, z = hf.HMM(mu, A, C), np.array([0, 1, 1, 0] * 3)
-    expected = paper.controls(A, C, z, np.log([mu, *rho]), f)
+    expected = paper.controls(A, paper.log_events(C, z), np.log([mu, *rho]), f)
     assert abs(expected[-2:]).min() > 1e-3
     reference.assert_probabilities(hf.dual.solve_backward(model, z, rho, f).u, expected, 2e-6)
     pi = paper.predicted(mu, A, C, z)

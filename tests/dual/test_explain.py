@@ -18,7 +18,7 @@ def example(kind="dense", steps=12, d=3):
 
 
 def assert_explains(found, parameters, z, f, tolerance=2e-5):
-    expected = paper.explanation(*parameters, z, f)
+    expected = paper.explanation(*parameters[:2], paper.log_events(parameters[2], z), f)
     for name, values in vars(expected).items():
         reference.assert_probabilities(getattr(found, name), values, tolerance)
     total = found.baseline + np.sum(np.asarray(found.contributions, np.float64))
@@ -145,3 +145,22 @@ def test_a_map_too_large_for_memory_is_refused():
 def test_a_bad_question_is_named(question, message):
     with pytest.raises(ValueError, match=message):
         hf.explain(hf.processes.casino(), "166", **question)
+
+
+@pytest.mark.slow
+def test_a_very_sticky_float32_chain_does_not_drift_from_predict():
+    # Neither table's rows sum to 1 once rounded, and the symbols say almost nothing.
+    steps, A = 1_000_000, np.array([[1 - 1e-7, 1e-7], [3e-7, 1 - 3e-7]])
+    C = np.array([[0.3001, 0.6999], [0.3, 0.7]])
+    model, z = hf.HMM([0.5, 0.5], A, C), (np.random.default_rng(0).random(steps) < 0.7).astype(int)
+    nu = np.array([0.5, 0.5])
+    matrices = C.T[z][:, :, None] * A
+    while len(matrices) > 1:
+        matrices = np.concatenate([matrices, np.eye(2)[None][: len(matrices) % 2]])
+        matrices = matrices[::2] @ matrices[1::2]
+        matrices /= matrices.sum((1, 2), keepdims=True)
+    expected = (nu @ matrices[0] / (nu @ matrices[0]).sum())[0]
+    found = hf.explain(model, z, state=0)
+    assert found.probability == pytest.approx(expected, abs=2e-6)
+    assert found.baseline + found.contributions.sum(dtype=float) == pytest.approx(expected, abs=2e-6)
+    assert hf.explain(model, z, 0).probability == pytest.approx(hf.predict(model, z)[-1, 0], abs=2e-7)
