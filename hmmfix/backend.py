@@ -10,7 +10,7 @@ _owner: int | None = None
 
 
 def claim() -> None:
-    """Refuse to compute in a forked copy of a process that has used JAX: its threads are gone, so it hangs."""
+    """Refuse to compute in a forked copy of a process that has used JAX: without threads, it hangs."""
     global _owner
     if _owner is None:
         _owner = os.getpid()

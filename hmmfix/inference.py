@@ -36,7 +36,7 @@ class Filtered(Frozen):
             # JAX would compile, and keep, a program for every length.
             return jax.device_put(self._advance(np.asarray(filtered)))
         on_host, moves = isinstance(filtered, np.ndarray), self._dynamics.num_moves
-        transition = self._dynamics.matrix().values
+        transition: Any = self._dynamics.matrix().values
         transition = np.asarray(transition) if on_host else transition
         # The matrices of a vmapped result line up with the leading axes of the beliefs.
         mapped = transition.ndim - 2 - bool(moves)

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from hmmfix import parameters
+from hmmfix.constraints import PROBABILITY, REAL, Constraint
 from hmmfix.parameters import Reals
 from hmmfix.probabilities import Probabilities, Role
 from hmmfix.pytree import Frozen
@@ -46,7 +47,7 @@ class Units(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Units":
-        """Find the centre and spread of each column of `[n, D]`, such that neither outliers nor ties mislead."""
+        """Find each column's centre and spread, such that neither outliers nor ties mislead."""
         shift, scale = cls.none(values.shape[1])
         for index, column in enumerate(values.T):
             column = column[np.isfinite(column)].astype(np.float64)
@@ -69,7 +70,7 @@ class Units(NamedTuple):
 
 
 class Regressors(NamedTuple):
-    """What a part depends on beside the state. Each step holds the lagged observations, then the covariates."""
+    """What a part depends on beside the state. A step holds the lags, then the covariates."""
 
     covariates: int = 0
     names: tuple[str, ...] | None = None  # If set, a data frame's columns are picked by these names.
@@ -79,6 +80,14 @@ class Regressors(NamedTuple):
     @property
     def width(self) -> int:
         return self.lags * self.lagged_columns + self.covariates
+
+
+class Estimate(NamedTuple):
+    """A quantity in natural units, as a summary lists it. `labels` name its last axes' entries, if known."""
+
+    values: Array
+    constraint: Constraint = REAL
+    labels: tuple[tuple[str, ...], ...] = ()
 
 
 class Part(Frozen):
@@ -141,6 +150,16 @@ class Part(Frozen):
     def parameter_names(self) -> tuple[str, ...]:
         """Return the names that can be frozen: those of the attributes, less a leading underscore."""
         return tuple(name.lstrip("_") for name, _ in self._parameters())
+
+    def estimates(self) -> dict[str, Estimate]:
+        """Return what a summary lists, differentiably: by default, the parameters as they are stored."""
+        found = {}
+        for name, value in self._parameters():
+            if isinstance(value, Probabilities):
+                found[name.lstrip("_")] = Estimate(value.linear(), PROBABILITY)
+            else:
+                found[name.lstrip("_")] = Estimate(value.widened() if isinstance(value, Reals) else value)
+        return found
 
     def replaced(self, names: Collection[str], other: Self) -> Self:
         """Return a copy that has the named parameters of `other`."""
@@ -211,14 +230,14 @@ def at_precision(tree: T, dtype: DTypeLike) -> T:
 
 
 def on_host(tree: T) -> T:
-    """Return a model or a part with float64 NumPy arrays for leaves, so that working on it compiles nothing."""
+    """Return a model or a part with float64 NumPy arrays for leaves, on which work compiles nothing."""
 
     def fetch(node: Any) -> Any:
         if isinstance(node, Probabilities):
             values, tail = node.on_host(), np.asarray(node.tail, np.float64)
-            return Probabilities(values, np.where(tail < -1, tail, 0))
+            return Probabilities._make((values, np.where(tail < -1, tail, 0)))
         if isinstance(node, Reals):
-            return Reals(node.on_host(), np.zeros(node.high.shape))
+            return Reals._make((node.on_host(), np.zeros(node.high.shape)))
         return np.asarray(node, np.float64 if np.asarray(node).dtype.kind == "f" else None)
 
     return jax.tree.map(fetch, tree, is_leaf=_is_stored_number)

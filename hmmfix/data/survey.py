@@ -164,7 +164,8 @@ def _has_columns(values: np.ndarray, lengths: Any, expected: Expected) -> bool:
         return False
     elif (values.sum(1) == 1).all():
         raise ValueError(
-            "each row of obs is one-hot: pass obs.argmax(1) for its symbols, or list(obs) if each is a sequence"
+            "each row of obs is one-hot: pass obs.argmax(1) for its symbols, "
+            "or list(obs) if each row is a sequence"
         )
     elif expected == "symbols" or not columns <= min(rows, _FEW_COLUMNS):
         return False

@@ -1,7 +1,7 @@
 """Finding the values that repeat exactly because they are a regime of their own.
 
 A pump that is off reads exactly 0, and a state may rightly shrink onto that. A heap that rounding has made
-inside a cluster looks the same to the likelihood, but is no state. Only the data around the value tells which.
+inside a cluster looks the same to the likelihood, but is no state. Only the data around it tells which.
 """
 
 import numpy as np
@@ -18,7 +18,7 @@ _HELD = 0.75
 
 
 def find_atoms(column: np.ndarray, states: int) -> np.ndarray:
-    """Return the values of a column, in time order and with NaN for gaps, that may get a state: commonest first."""
+    """Return the values that may get a state, commonest first. The column is in time order, NaN in gaps."""
     values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
     commonest = np.argsort(-counts, kind="stable")
     if len(values) <= states:
@@ -49,5 +49,6 @@ def _stands_apart(values: np.ndarray, counts: np.ndarray, resolution: float) -> 
     """Tell whether the first of these rising values is well clear of the others."""
     if len(values) == 1:
         return True
-    reach = min(1 + np.searchsorted(np.cumsum(counts[1 : _NEIGHBOURS + 2]), _NEIGHBOURS + 1), len(values) - 1)
+    reach = int(np.searchsorted(np.cumsum(counts[1 : _NEIGHBOURS + 2]), _NEIGHBOURS + 1))
+    reach = min(reach + 1, len(values) - 1)
     return bool(values[1] - values[0] > max(values[reach] - values[1], 1.5 * resolution))

@@ -60,6 +60,10 @@ class Emission(Part):
         """Draw an observation for each state."""
         raise ValueError(f"{type(self).__name__} emissions cannot be sampled")
 
+    def cdf(self, x: Array) -> Float[Array, "n d D"]:
+        """Return P(column <= its value in `x`) for each state and column; `x` is as `scorer` takes it."""
+        raise ValueError(f"{type(self).__name__} emissions define no `cdf`")
+
     def moments(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Return the mean and variance of each column in each state, `[d, D]`, if they are known."""
         return None
@@ -68,7 +72,7 @@ class Emission(Part):
 
     @property
     def step_shape(self) -> tuple[int, ...]:
-        """The shape of one step of data, as the methods below take it: an observation, then any regressors."""
+        """The shape of a step as the methods below take it: an observation, then any regressors."""
         width = self.regressors.width
         return (math.prod(self.event_shape) + width,) if width else self.event_shape
 
@@ -106,7 +110,7 @@ class Emission(Part):
         """Blank the padding and the invalid values of `x[n, T, ...]`, from step `first`; mark the latter."""
         active = first + jnp.arange(x.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
         wrong = self.invalid(x) & active
-        return self.blank(x, active & ~wrong), wrong
+        return self.blank(x, jnp.asarray(active & ~wrong)), wrong
 
     def observed(self, x: Array) -> Bool[Array, "..."]:
         """Mark the results of `blank` that are not wholly missing."""
@@ -163,7 +167,7 @@ class Emission(Part):
 
     @property
     def has_m_step(self) -> bool:
-        """Whether `statistics` are sufficient, so that they can be averaged and `maximise` never overshoots."""
+        """Whether `statistics` are sufficient, so that they can be averaged and EM never overshoots."""
         return type(self).maximise is not Emission.maximise
 
     def can_maximise_given(self, frozen: Collection[str]) -> bool:
@@ -172,7 +176,7 @@ class Emission(Part):
         return len(is_frozen) < 2 or self.m_step_can_freeze or not self.has_m_step
 
     def centre(self) -> Array | None:
-        """Return a point near the data, if statistics about zero would cancel for data that is far from it."""
+        """Return a point near the data, if statistics about zero would cancel far from it."""
         return None
 
     # The search for a good fit.

@@ -123,7 +123,7 @@ class Categorical(Emission):
         # One more sighting, shared out by size, leaves the label no evidence if no label was rare.
         novel = counts[:, seen == 1].sum(1) / (counts.sum(1) + 1) + 1 / (seen.sum() + 1)
         probs[:, unknown] += novel * (probs[:, unknown] > 0)
-        return self.evolve(_probs=Probabilities(probs / probs.sum(1, keepdims=True), np.zeros_like(probs)))
+        return self.evolve(_probs=Probabilities._make((probs / probs.sum(1, keepdims=True), 0 * probs)))
 
     def to_unconstrained(self) -> Array:
         return self._probs.logits()

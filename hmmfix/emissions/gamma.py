@@ -8,9 +8,10 @@ import numpy as np
 from jax.scipy.special import digamma, gammaln, polygamma
 from jaxtyping import Array, Bool, Float, Int
 
+from hmmfix.constraints import POSITIVE
 from hmmfix.emissions.base import Weights
 from hmmfix.emissions.columns import column_sums, weighted_means
-from hmmfix.emissions.univariate import POSITIVE, Univariate
+from hmmfix.emissions.univariate import Univariate
 from hmmfix.part import Limits
 
 # At this shape the deviation is a hundred-thousandth of the mean: the state has shrunk onto one value.

@@ -185,10 +185,10 @@ class Gaussian(Emission):
             )
             return -jnp.sum(sums.weight * jnp.log(variances) + sums.scatter(means) / variances) / 2
 
-        def from_moments() -> Self:
+        def from_moments() -> Gaussian:
             return jax.grad(expected_log_density)(centred, of_columns(x - centre[None], weights))
 
-        def directly() -> Self:
+        def directly() -> Gaussian:
             return Emission.gradient(wide, x, weights)[0]
 
         # Moments are one matrix product, but they cancel if the states are 30,000 deviations apart.
@@ -295,7 +295,7 @@ class Gaussian(Emission):
         roles = super().roles()
         roles["mean_shifts"][...] = Role.REDUNDANT
         if self.is_full:
-            roles["shears"][..., ~np.tri(*self.event_shape, k=-1, dtype=bool)] = Role.REDUNDANT
+            roles["shears"][..., ~np.tri(self.event_shape[0], k=-1, dtype=bool)] = Role.REDUNDANT
         return roles
 
     def lower_bounds(self, params: dict[str, Array], limits: Limits) -> dict[str, np.ndarray]:

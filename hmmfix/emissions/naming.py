@@ -164,14 +164,15 @@ class _Builder:
             emission = family.from_weights(x if is_vector else x[:, 0], weights, **options)
         if emission.num_states != self.request.num_states:
             raise ValueError(
-                f"{family.__name__}.from_weights gave {emission.num_states} states for weights of {weights.shape[1]}"
+                f"{family.__name__}.from_weights gave {emission.num_states} states, not {weights.shape[1]}"
             )
         return emission.evolve(regressors=self.regressors)
 
     def _symbols(self, column: Column) -> dict[str, Any]:
         given, unknown = self.request.options.get("alphabet"), self.request.options.get("unknown")
         if isinstance(given, Alphabet):
-            given, unknown = given.labels, given.unknown if unknown is None else unknown
+            unknown = given.unknown if unknown is None else unknown
+            given = given.labels
         if given is None and not column.labels:
             if unknown is not None:
                 raise ValueError("`unknown` is a label, but these symbols are integers: make strings of them")

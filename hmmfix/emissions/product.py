@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from hmmfix.alphabet import Alphabet
 from hmmfix.emissions.base import Emission, Scorer, Weights
-from hmmfix.part import Layout, Limits, Regressors, Units, require_keys
+from hmmfix.part import Estimate, Layout, Limits, Regressors, Units, require_keys
 
 
 class Product(Emission):
@@ -87,6 +87,14 @@ class Product(Emission):
         keys = jax.random.split(key, len(self.parts))
         drawn = [part.sample(key, states) for part, key in zip(self.parts, keys, strict=True)]
         return jnp.concatenate([x.reshape(*states.shape, -1).astype(float) for x in drawn], -1)
+
+    def cdf(self, x: Array) -> Array:
+        return jnp.concatenate([part.cdf(column) for part, column in self._blanked_columns(x)], -1)
+
+    def estimates(self) -> dict[str, Estimate]:
+        labels = self.names or [f"column{at.start + 1}" for _, at in self._places()]
+        parts = zip(labels, self.parts, strict=False)
+        return {f"{label}.{name}": each for label, part in parts for name, each in part.estimates().items()}
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         unknown = np.full((2, self.num_states, self.event_shape[0]), np.nan)

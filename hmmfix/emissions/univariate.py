@@ -1,44 +1,30 @@
 """A base for families of single numbers, which then only declare their parameters and their formulas."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+import operator
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from hmmfix import parameters
+from hmmfix.constraints import Constraint
 from hmmfix.emissions.base import Emission
 from hmmfix.parameters import Reals
+from hmmfix.part import Estimate
 from hmmfix.pytree import is_traced
 
 
-class Constraint(NamedTuple):
-    """The values that a parameter may take, and a smooth map from them onto all reals and back."""
-
-    rule: str
-    holds: Callable[[Any], Any]
-    to_real: Callable[[Array], Array]
-    from_real: Callable[[Array], Array]
-
-
-REAL = Constraint("it must be finite", np.isfinite, jnp.asarray, jnp.asarray)
-POSITIVE = Constraint("it must be positive", lambda values: values > 0, jnp.log, jnp.exp)
-PROBABILITY = Constraint(
-    "it must lie between 0 and 1", lambda p: (p > 0) & (p < 1), jax.scipy.special.logit, jax.nn.sigmoid
-)
-
-
 class Univariate(Emission):
-    """A family with a `[d]` array for each name in `constraints`, which reads as an attribute of that name."""
+    """A family with a `[d]` array for each name in `constraints`, read as an attribute of that name."""
 
     constraints: ClassVar[Mapping[str, Constraint]] = {}
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         for name in cls.constraints:
-            setattr(cls, name, property(lambda self, name=name: getattr(self, f"_{name}").high))
+            setattr(cls, name, property(operator.attrgetter(f"_{name}.high")))
 
     def __init__(self, **given: Any) -> None:
         arrays = {name: parameters.as_real(name, values) for name, values in given.items()}
@@ -74,6 +60,12 @@ class Univariate(Emission):
         if not is_traced(self):
             for (name, constraint), values in zip(self.constraints.items(), self.on_host(), strict=True):
                 parameters.reject(name, values, ~constraint.holds(values), constraint.rule)
+
+    def estimates(self) -> dict[str, Estimate]:
+        return {
+            name: Estimate(a, c)
+            for (name, c), a in zip(self.constraints.items(), self.widened(), strict=True)
+        }
 
     def to_unconstrained(self) -> dict[str, Array]:
         stored = zip(self.constraints.items(), self._stored(), strict=True)

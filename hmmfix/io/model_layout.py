@@ -21,7 +21,7 @@ _NAMING = {Emission: "family", Transition: "kind"}
 
 
 def describe(model: HMM) -> Layout:
-    layout = model.initial_law.to_layout("initial")
+    layout: Layout = model.initial_law.to_layout("initial")
     if model.dynamics.is_bare_array:
         layout |= model.dynamics.matrix().to_layout("transition")
     else:
@@ -49,7 +49,7 @@ def build(layout: Mapping[str, Any]) -> HMM:
 
 
 def _describe_part(part: Part) -> Layout:
-    cls = type(part)
+    cls, layout = type(part), Layout()
     naming = next(key for base, key in _NAMING.items() if issubclass(cls, base))
     if cls.saved_as is None:
         fields = {name: value for name, value in vars(part).items() if name not in Emission.static}

@@ -82,7 +82,7 @@ def write(path: storage.PathLike, key: str, state: State) -> None:
 
 
 def read(path: storage.PathLike, key: str, problem: Problem) -> tuple[State, np.ndarray | None]:
-    """Return the state to go on from. For a file of version 1, return its candidates to start from instead."""
+    """Return the state to go on from. For a file of version 1, return its candidates as starts instead."""
     if not Path(path).exists():
         return State(), None
     arrays, header = storage.read(path, _KIND, _VERSION)

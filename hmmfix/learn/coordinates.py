@@ -146,11 +146,13 @@ def _mapped(function: Callable[..., T], static: Hashable, rows: PyTree, shared: 
 
 
 def lane_groups(count: int, lanes: int) -> list[np.ndarray]:
-    """Share candidates out in groups of exactly `lanes`, repeating the last, so that one shape is compiled."""
+    """Group candidates by exactly `lanes`, repeating the last, so that one shape is compiled."""
     return [np.minimum(np.arange(start, start + lanes), count - 1) for start in range(0, count, lanes)]
 
 
-def in_lanes(function: Callable[..., T], static: Hashable, lanes: int, rows: PyTree, *shared: PyTree) -> T:
+def in_lanes(
+    function: Callable[..., PyTree], static: Hashable, lanes: int, rows: PyTree, *shared: PyTree
+) -> PyTree:
     """Run `function(static, *row, *shared)` for each candidate's row."""
     count = len(jax.tree.leaves(rows)[0])
     with backend.eagerly():

@@ -153,8 +153,7 @@ def _search_through_layers(run: Run, budget: Budget) -> None:
     _carry(run, "start", budget.glimpse, budget.num_unrolled)
     descend(run, "unrolled", budget.unrolled, budget.even_batches(tuning.MINI_BATCH // 4))
     for _ in run.steps("exact" if run.settings.polish else "", 1):
-        layered = budget.whole.begin(run.candidates.leaders().theta)
-        run.record(layered, layered=layered)
+        run.record(budget.whole.begin(run.candidates.leaders().theta), is_layered=True)
 
 
 _SEARCHES = {

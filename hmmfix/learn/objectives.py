@@ -37,7 +37,7 @@ class Expected(NamedTuple):
 
 
 class Slope(NamedTuple):
-    """A mini-batch's log-likelihood, and the gradient of the loss in nats an observation, for each candidate."""
+    """For each candidate, a mini-batch's log-likelihood, and the gradient of the mean loss."""
 
     log_likelihood: np.ndarray
     gradient: np.ndarray
@@ -93,7 +93,7 @@ class Exact:
         return self.evaluate(Candidates.at(thetas, self.fresh_messages(len(thetas)), generation), thetas)
 
     def evaluate(self, candidates: Candidates, thetas: np.ndarray) -> Candidates:
-        """Move the candidates to `thetas`: take an E-step there, and find where the M-step would go next."""
+        """Move the candidates to `thetas`: take an E-step there, and find where EM goes next."""
         messages = candidates.messages.copy()
         found = self.expect_all(thetas, messages)
         update = self.update(thetas, found.statistics)

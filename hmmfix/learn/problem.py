@@ -1,4 +1,4 @@
-"""A fit's data and constraints, made ready once: checked, in standard units, labelled and cut into windows."""
+"""A fit's data and constraints, made ready once: checked, in standard units, labelled and cut up."""
 
 import math
 from collections.abc import Callable
@@ -237,7 +237,9 @@ class Problem:
         return Priors(
             prior.counts("initial", (d,)) + of_chain / d,
             prior.counts("transition", (d, d)) + prior.counts("sticky", ()) * np.eye(d) + of_chain / d,
-            *np.array([prior.counts("emission", ()), of_emission, tuning.VARIANCE_FLOOR]),
+            prior.counts("emission", ()),
+            np.float64(of_emission),
+            np.float64(tuning.VARIANCE_FLOOR),
             atoms,
         )
 
@@ -295,7 +297,7 @@ class Problem:
         return found.initial + self.base.dynamics.move_counts(found.transition).sum(0)
 
     def in_users_dtype(self, theta: np.ndarray) -> HMM:
-        """Return the learner's model at the precision that the final score has, so that both share a program."""
+        """Return the learner's model at the precision of the final score, whose program it shares."""
         return part.stored(self.space.decode(theta))
 
     def finish(self, theta: np.ndarray, statistics: np.ndarray) -> HMM:

@@ -75,7 +75,10 @@ def conclude(run: Run, method: str) -> Fit:
         status = "converged" if converged else "out of iterations"
 
     layered = state.layered or (last if method == "unrolled" else None)
-    layered_model = layered and problem.finish(layered.theta[0], layered.statistics[0])
+    layered_model, gap = None, None
+    if layered is not None:
+        layered_model = problem.finish(layered.theta[0], layered.statistics[0])
+        gap = log_likelihood - engine.total_log_likelihood(layered_model, problem.batch)
     return Fit(
         model=model,
         log_likelihood=log_likelihood,
@@ -90,8 +93,7 @@ def conclude(run: Run, method: str) -> Fit:
         history=state.history,
         state_names=problem.state_names,
         layered_model=layered_model,
-        layered_gap=layered_model
-        and log_likelihood - engine.total_log_likelihood(layered_model, problem.batch),
+        layered_gap=gap,
     )
 
 

@@ -16,7 +16,7 @@ _FINISHED = 1 << 30
 
 
 class Run:
-    """A fit is a series of loops `for step, rng in run.steps(...)`, whose body ends in `run.record` or `break`.
+    """A fit is a series of loops over `run.steps(...)`, each of whose steps ends in `run.record` or `break`.
 
     All work is done inside those loops, and all that it leaves is in `state`. So a resumed fit runs the same
     code, and `steps` skips what the checkpoint has behind it.
@@ -70,11 +70,12 @@ class Run:
         while self.state.loop == loop and self.state.step < most:
             yield self.state.step, np.random.default_rng([self.settings.seed, loop, self.state.step])
 
-    def record(self, candidates: Candidates, **also: Candidates) -> None:
+    def record(self, candidates: Candidates, is_layered: bool = False) -> None:
         """End a step. The state is replaced in one piece, so that Ctrl-C finds it whole."""
+        layered = candidates if is_layered else self.state.layered
         state = self._counting_agreement(
-            self.state._replace(candidates=candidates, step=self.state.step + 1, **also)
-        )  # type: ignore[arg-type]
+            self.state._replace(candidates=candidates, step=self.state.step + 1, layered=layered)
+        )
         state, held_out = self._validating(state, candidates.leaders()) if self._validation else (state, None)
         if self._phase:
             total = candidates.log_likelihood[candidates.best] + self.problem.unit_shift

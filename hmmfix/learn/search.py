@@ -1,4 +1,6 @@
-"""The search among local optima: a race of the starts, then variants of the winner that split and merge states."""
+"""The search among local optima: a race of the starts, then variants that split and merge states."""
+
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -17,7 +19,7 @@ Move = tuple[int, int, int]
 
 
 def race(run: Run, phase: str, exact: Exact, passes: int, generation: int = 0) -> None:
-    """Run Baum-Welch on a generation's most promising candidates, fewer and fewer, for `passes` E-steps in all."""
+    """Run Baum-Welch on a generation's best candidates, fewer and fewer, for `passes` E-steps in all."""
     most = min(passes // 3 + 2, tuning.VARIANT_CYCLES if generation else tuning.RACE_CYCLES)
     for step, _ in run.steps(phase, most):
         candidates = run.candidates
@@ -106,7 +108,7 @@ def _by_state(tree: object, d: int) -> np.ndarray:
     return np.hstack([np.zeros((d, 0)), *(np.reshape(leaf, (d, -1)) for leaf in leaves)])
 
 
-def _mixer(shares: np.ndarray) -> object:
+def _mixer(shares: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     d = len(shares)
     return lambda sums: (
         (shares @ sums.reshape(d, -1)).reshape(sums.shape) if sums.ndim and len(sums) % d == 0 else sums

@@ -151,7 +151,7 @@ class _Guesser:
         return now, self._sticky(0.85) if turn % 2 else self._counted_moves(now, then)
 
     def _by_time(self, places: np.ndarray) -> Guess:
-        """Cut each sequence into a stretch for each state, as suits a chain that passes through them in turn."""
+        """Cut each sequence into a stretch for each state, as suits a left-to-right chain."""
         edges = np.cumsum(self.rng.dirichlet(np.full(self.states, 8.0)))[:-1]
         stay = 1 - min(self.states / self.problem.sample.sequence_lengths.mean(), 0.5)
         return np.searchsorted(edges, self._times[places]), self._sticky(stay)

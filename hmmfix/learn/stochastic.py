@@ -22,7 +22,7 @@ def progress_of(batch_sizes: np.ndarray) -> np.ndarray:
 def by_mini_batches(
     run: Run, phase: str, objective: Exact | Unrolled, batch_sizes: np.ndarray, learn: Learner
 ) -> None:
-    """Take an update for each batch size, in rounds. Every other round drops the worse half of the candidates."""
+    """Take an update for each batch size, in rounds. Every other round halves the candidates."""
     rounds, windows = min(tuning.ROUNDS, len(batch_sizes)), objective.windows
     round_of = ((progress_of(batch_sizes) + 1e-12) * rounds).astype(int)
     for step, rng in run.steps(phase, rounds, tuning.PATIENCE_OF_MINI_BATCHES):

@@ -1,22 +1,22 @@
 """Every tuned constant of fitting, with what it was tuned on. `benchmarks/fitting.py` measures them.
 
-"Small" is that script's `--check seeds`: phage lambda, the earthquake counts, vowels, the geyser and simulated
-returns, with 2 to 4 states. "Text" is its `--check characters`: The Federalist and Shakespeare with 64 and 384
-states, on the held-out tenths that it reports. "Reasoned" means chosen by an argument, and tuned on nothing.
+- Small: its `--check seeds`. Phage lambda, the earthquakes, vowels, the geyser and simulated returns.
+- Text: its `--check characters`. The Federalist and Shakespeare, on the held-out tenths that it reports.
+- Reasoned: chosen by an argument, and tuned on nothing.
 """
 
 # Above this many states, matrix products take most of a pass and batch EM is slow. Text.
 MANY_STATES = 24
 
-# Work, in about multiply-adds of a transition. It is never counted by the clock, so that a seed gives the same
-# model on any machine. Small, for a fit of a few seconds on two cores.
+# Work, in about multiply-adds of a transition. It is never counted by the clock, so that a seed gives the
+# same model on any machine. Small, for a fit of a few seconds on two cores.
 SEARCH_WORK = 5e10
 POLISH_WORK = 1e11
 PASSES_A_START = 40
 PASSES_A_SEARCH = 1200  # The subset that starts are compared on allows this many,
 LEAST_SEARCH_STEPS, SEARCH_STEPS_A_PARAMETER = 1 << 15, 30  # but has at least this many steps.
 MOST_POLISH_PASSES = 6000
-# What a step costs beside its d^2: for each state, for each state and real column, and once. Timed on two cores.
+# What a step costs beside its d^2: for each state, each state and real column, and once. Timed on two cores.
 WORK_A_STATE, WORK_A_COLUMN, WORK_A_STEP = 60, 100, 200
 WORK_A_COORDINATE = 100  # Of the M-step. Reasoned: it only matters for a vocabulary as large as the data.
 
@@ -89,8 +89,8 @@ def tile_steps(states: int) -> int:
 def smoothing(states: int, observations: int) -> tuple[float, float]:
     """Return the counts that are shared out over each row of the chain and of the emissions.
 
-    They keep every outcome possible, and cost at most as many nats. With many states, held-out data meets many
-    unseen transitions, so each gets 0.015 of a count, though never more in all than 0.2% of the data. Text.
+    They keep every outcome possible, and cost at most as many nats. With many states, held-out data meets
+    many unseen transitions, so each gets 0.015 of a count, but in all at most 0.2% of the data. Text.
     """
     more = min(0.015 * states, 0.002 * observations / states) if states > MANY_STATES else 0
     return 1e-6 + more, 1e-4 + more

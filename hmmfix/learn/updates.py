@@ -1,4 +1,4 @@
-"""What follows from an E-step's statistics: the M-step or the gradient. `em_step` is the two steps together."""
+"""What follows from an E-step's statistics: the M-step or the gradient. `em_step` takes both steps."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -45,11 +45,11 @@ class Transition(Part):
         raise NotImplementedError
 
     def moves(self, semiring: Semiring, covariates: Float[Array, "T rows 2*M"] | None) -> Moves:
-        """Return the products that the recursions need. `covariates[t]` holds step t's, then the next step's."""
+        """Return the products for the recursions. `covariates[t]` holds step t's, then the next step's."""
         return MatrixMoves(semiring, semiring.numbers(self.matrix()))
 
     def lower_bound(self) -> Float[Array, "d d"] | np.ndarray:
-        """Return what each transition is at least, at any step. The engine picks precision and blocks by it."""
+        """Return what each transition is at least, at any step. It decides precision and blocks."""
         return self.matrix().values if is_traced(self) else self.matrix().on_host()
 
     def remaining(self, steps: int) -> Self:
@@ -67,7 +67,7 @@ class Transition(Part):
         return jnp.zeros((self.num_states, self.num_states))
 
     def expected_log_likelihood(self, statistics: PyTree) -> Array:
-        """Return a function of the parameters that has the log-likelihood's gradient, by Fisher's identity."""
+        """Return a function of the parameters with the log-likelihood's gradient (Fisher's identity)."""
         return self.matrix().log_likelihood(statistics)
 
     def move_counts(self, statistics: PyTree) -> Float[Array, "d d"]:
@@ -90,7 +90,7 @@ class Transition(Part):
 
     @property
     def has_m_step(self) -> bool:
-        """Whether `statistics` are sufficient, so that they can be averaged and `maximise` never overshoots."""
+        """Whether `statistics` are sufficient, so that they can be averaged and EM never overshoots."""
         return self.can_maximise
 
     def stationary_law(self) -> Float[Array, " d"]:
@@ -109,7 +109,7 @@ class Transition(Part):
         raise ValueError(f"{cls.__name__} defines no `from_moves`, so fit needs a `start`")
 
     def numbering(self, guess: np.ndarray, values: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Return the number that suits each state in this structure, given a guess at the states of some steps.
+        """Number the states to suit this structure, given a guess at the states of some steps.
 
         `values` holds a number for each of those steps, and `times` how far along its sequence it lies.
         """
@@ -144,7 +144,7 @@ class Tabular(Transition):
     def maximise_stationary(self, statistics: Array, first: Array, limits: Limits) -> Self:
         """Iterate the plain M-step, with counts added for the pull that the stationary law passes on."""
 
-        def maximised(probs: Array) -> Self:
+        def maximised(probs: Array) -> Any:
             current = self.evolve(_probs=Probabilities.plain(probs))
             law, matrix = current.stationary_law(), current.matrix().values
             worth = jnp.linalg.solve(jnp.eye(len(law)) - matrix + law[None], ratio(first, law, 0))

@@ -123,7 +123,7 @@ def test_columns_are_treated_as_those_of_a_data_frame(hmmfix, rng):
     fitted = hmmfix("fit series.csv --states 2 --column level --column spread -o m.safetensors --json")
     swapped = hf.log_likelihood(hf.load("m.safetensors"), frame[["spread", "level"]])
     assert swapped == pytest.approx(fitted["log_likelihood"], rel=1e-6)
-    hmmfix("fit series.csv --states 2 --column level --column count", fails="column 'count' look like counts")
+    hmmfix("fit series.csv --states 2 --column level --column count", fails="column 'count' may be counts")
 
 
 @pytest.fixture
