@@ -129,7 +129,7 @@ class Exact:
         return Slope(found.log_likelihood, -update.onward / self.problem.num_observations)
 
     def fresh_messages(self, count: int) -> np.ndarray:
-        """Return `[candidates, 2, windows, d]`: the belief before each window, and the evidence from it on."""
+        """Return `[candidates, 2, windows, d]`: each window's prior belief, and the evidence from it on."""
         d = self.problem.num_states
         return np.full((count, 2, self.windows.count, d), 1 / d, self.semiring.dtype)
 

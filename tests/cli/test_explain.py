@@ -35,7 +35,9 @@ def explain(tmp_path, monkeypatch, capsys):
 def test_json_holds_the_reference_explanation(explain, flags, symbol, f):
     found = json.loads(explain("--json", *flags)[1])
     assert found["symbol"] == symbol and found["tokens"] == list(TEXT)
-    for name, expected in vars(paper.explanation(*PARAMETERS, SYMBOLS, f)).items():
+    for name, expected in vars(
+        paper.explanation(*PARAMETERS[:2], paper.log_events(PARAMETERS[2], SYMBOLS), f)
+    ).items():
         np.testing.assert_allclose(found[name], expected, rtol=0, atol=1e-6)
 
 
