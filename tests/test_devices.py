@@ -28,7 +28,7 @@ def work(processes, rank, port):
         address = f"127.0.0.1:{port}"
         jax.distributed.initialize(address, processes, rank, coordinator_bind_address=address)
     model = hf.HMM([0.5, 0.5], [[0.9, 0.1], [0, 1]], [[0.9, 0.1], [0.1, 0.9]])
-    # Seven rows do not divide among the devices, and the first needs a safer rung than the others.
+    # Seven rows do not divide among the devices, and the first needs a safer strategy than the others.
     obs, lengths = np.random.default_rng(0).integers(2, size=(7, 128)), np.array([128, 9, 0, 30, 31, 2, 17])
     obs[0] = np.arange(128) < 64
     expected = jax.device_get(results(model, obs, lengths))

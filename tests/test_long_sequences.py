@@ -120,7 +120,7 @@ def test_paths_drawn_in_blocks_follow_the_posterior_across_boundaries():
 
 
 @pytest.mark.parametrize("kind", ["dense", "identity"])
-def test_a_batch_that_flows_through_short_tiles(kind):
+def test_a_batch_that_is_tiled_in_time(kind):
     rng = np.random.default_rng(4)
     initial, transition, emission = ref.random_parameters(rng, kind, 9, 4)
     obs, lengths = np.sort(rng.integers(4, size=(200, 1000))), rng.integers(1000, size=200)

@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree
 
 from hmmfix.data.arrays import AnyArray
 from hmmfix.dual import inputs
-from hmmfix.engine.tile import Result, Tile, Verb
+from hmmfix.engine.tile import Recursion, Result, Tile, Verb
 from hmmfix.kernels import attribution, dual
 from hmmfix.kernels.semirings import Scaled
 from hmmfix.model import HMM
@@ -40,7 +40,7 @@ class _Past:
     def __init__(self, tile: Tile, prior: Array | None = None) -> None:
         self.tile, semiring = tile, tile.semiring
         self.tables, self.z, _ = inputs.tables(tile)
-        self.plain = plain = Scaled(semiring.dtype, semiring.paths_last)
+        self.plain = plain = Scaled(semiring.dtype, semiring.rows_last)
         self.swept = tile.sweep(keep=lambda step: step.predicted)
         first = jnp.broadcast_to(tile.model.log_initial, (tile.obs.shape[1], tile.model.num_states))
         first = semiring.arrange(semiring.from_log(first if tile.rows.before is None else tile.rows.before))
@@ -83,8 +83,7 @@ class _Past:
 @dataclass(frozen=True)
 class _Explainer(Verb):
     name = "`contributions`"
-    in_one_piece = True
-    needs_edges = True  # This also makes `grad` refuse, rather than miss the path through the question.
+    recursion = Recursion.UNCUT
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ class Contributions(_Explainer):
         function, prior = tile.rows.by_row
         past = _Past(tile, prior)
         f = past.plain.arrange(function.astype(past.plain.dtype))
-        totals, terms, adds_up = past.explain(f, tile.rows.lengths)
+        totals, terms, adds_up = past.explain(f, tile.lengths)
         totals = jax.tree.map(lambda total: total.astype(tile.dtype), totals)
         return past.result(adds_up, by_step=tile.by_step(terms), by_row=totals)
 
@@ -114,7 +113,7 @@ class ContributionMap(_Explainer):
 
     def run(self, tile: Tile) -> Result:
         past, given = _Past(tile), tile.rows.by_row
-        plain, lengths = past.plain, tile.rows.lengths
+        plain, lengths = past.plain, tile.lengths
 
         def explain(t: Array, z: Array) -> tuple[Array, ...]:
             f = past.tables.rows(plain, z)[0] if given is None else plain.arrange(given.astype(plain.dtype))

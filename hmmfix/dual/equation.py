@@ -13,7 +13,7 @@ from hmmfix.data.arrays import AnyArray
 from hmmfix.data.batch import Batch, Group
 from hmmfix.dual import inputs, shortcuts
 from hmmfix.engine.autodiff import spoil
-from hmmfix.engine.tile import Result, Rows, Tile, Verb
+from hmmfix.engine.tile import Recursion, Result, Rows, Tile, Verb
 from hmmfix.kernels import dual
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
@@ -24,22 +24,22 @@ _LONG = 8192
 class Backward(NamedTuple):
     """The solution `y[..., T+1, d]` and the controls `u[..., T]`."""
 
-    y: Any
-    u: Any
+    y: PyTree
+    u: PyTree
 
 
 @dataclass(frozen=True)
 class _OverGuess(Verb):
     """A verb that reads a guess from `by_step`, and returns NaN in `by_row` where it is not finite."""
 
-    exact = False
+    recursion = Recursion.UNCHECKED
 
     def solve(self, tile: Tile, tables: dual.Tables, z: Array, rho: dual.Guess) -> tuple[PyTree, Array]:
         """Return the outputs, and a number for each row that every step's guess has entered."""
         raise NotImplementedError
 
     def run(self, tile: Tile) -> Result:
-        semiring, given, lengths = tile.semiring, tile.rows.by_step, tile.rows.lengths
+        semiring, given, lengths = tile.semiring, tile.rows.by_step, tile.lengths
         tables, z, _ = inputs.tables(tile)
         later = tile.time_first(given.astype(tile.dtype))
         rho = dual.guess_by_step(semiring, tables.start(semiring, len(given)), later, lengths)
@@ -61,12 +61,12 @@ class _SolveBackward(_OverGuess):
     name = "`y`"
 
     def solve(self, tile: Tile, tables: dual.Tables, z: Array, rho: dual.Guess) -> tuple[Backward, Array]:
-        semiring, lengths = tile.semiring, tile.rows.lengths
+        semiring, lengths = tile.semiring, tile.lengths
         f = semiring.arrange(tile.rows.by_row.astype(tile.dtype))
         shape, level, u = dual.solve_backward(semiring, tables, z, rho, f, lengths)
         y = jnp.concatenate([shape + semiring.spread(level), f[None]])
         at_end = semiring.spread(jnp.arange(len(y), dtype=jnp.int32)[:, None] == lengths[None])
-        y = tile.within(jnp.where(at_end, f[None], y), lengths + 1)
+        y = tile.clear_padding(jnp.where(at_end, f[None], y), semiring.spread(tile.active(1)))
         # The witness is 0 only if y_1 is constant, so that no earlier step would have a control.
         witness = semiring.largest(abs(shape[:2]).max(0)) + (level[0] - level[0])
         return Backward(tile.batch_first(y), tile.by_step(u)), witness
@@ -78,7 +78,8 @@ class _ApplyMap(_OverGuess):
 
     def solve(self, tile: Tile, tables: dual.Tables, z: Array, rho: dual.Guess) -> tuple[Array, Array]:
         nu = dual.apply_map(tile.semiring, tables, z, rho)
-        return tile.batch_first(tile.within(nu, tile.rows.lengths)), tile.semiring.total(nu[-1])
+        cleared = tile.clear_padding(nu, tile.semiring.spread(tile.active()))
+        return tile.batch_first(cleared), tile.semiring.total(nu[-1])
 
 
 Shortcut = Callable[[Verb, HMM, Rows], PyTree]

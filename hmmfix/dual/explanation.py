@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from hmmfix import engine, parameters
 from hmmfix.data.arrays import AnyArray
@@ -21,10 +22,10 @@ class Explanation(NamedTuple):
     For a function of the state, `probability` is its expected value. `log_likelihood` is that of `obs`.
     """
 
-    probability: Any
-    baseline: Any
-    contributions: Any
-    log_likelihood: Any
+    probability: PyTree
+    baseline: PyTree
+    contributions: PyTree
+    log_likelihood: PyTree
 
 
 def _codes(name: str, given: Any, model: HMM) -> AnyArray:

@@ -5,11 +5,12 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from hmmfix import engine, memory, parameters
 from hmmfix.dual import inputs
 from hmmfix.engine import verbs
-from hmmfix.engine.tile import Result, Tile, Verb
+from hmmfix.engine.tile import Recursion, Result, Tile, Verb
 from hmmfix.kernels.diagnostics import diagnose_layers
 from hmmfix.kernels.semirings import einsum
 from hmmfix.model import HMM
@@ -25,11 +26,11 @@ class Iterated(NamedTuple):
     asked for, is the mean KL divergence of each layer's next-symbol prediction from the last layer's.
     """
 
-    beliefs: Any
-    error_by_layer: Any
-    converged: Any
-    removed_by_layer: Any
-    kl_by_layer: Any
+    beliefs: PyTree
+    error_by_layer: PyTree
+    converged: PyTree
+    removed_by_layer: PyTree
+    kl_by_layer: PyTree
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class _Layers(Verb):
     """Run the layers beside the exact filtered beliefs in `by_step`."""
 
     name = "`beliefs`"
-    exact = False
+    recursion = Recursion.UNCHECKED
     count: int
     from_token: bool
     with_kl: bool

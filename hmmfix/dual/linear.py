@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from hmmfix import backend, engine, memory, parameters
 from hmmfix.dual import inputs
@@ -52,16 +52,16 @@ class _Kalman(NamedTuple):
     moment: Float[Array, "d d"]  # E[x x^T] of the linear estimate x.
     gain: Float[Array, "V d"]
     error: Float[Array, " V"]  # The mean squared error of predicting the step's symbol.
-    is_settled: Any
+    is_settled: Array | bool
 
     @classmethod
     def start(cls, mu: Array, C: Array) -> "_Kalman":
         return cls(mu, jnp.outer(mu, mu), jnp.zeros_like(C.T), jnp.zeros_like(C[0]), False)
 
-    def advance(self, A: Array, C: Array, is_seen: Any) -> "_Kalman":
+    def advance(self, A: Array, C: Array, is_seen: Array | bool) -> "_Kalman":
         return lax.cond(is_seen & self.is_settled, lambda: self, lambda: self._update(A, C, is_seen))
 
-    def _update(self, A: Array, C: Array, is_seen: Any) -> "_Kalman":
+    def _update(self, A: Array, C: Array, is_seen: Array | bool) -> "_Kalman":
         chances = self.prior @ C
         surprise = jnp.diag(chances) - C.T @ self.moment @ C
         # In units of each symbol's own spread, one threshold serves common and rare symbols.
@@ -76,7 +76,7 @@ class _Kalman(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=3)
 def _gains(mu: Array, A: Array, C: Array, steps: int) -> tuple[Float[Array, "T V d"], Float[Array, "T V"]]:
-    def advance(kalman: _Kalman, _: None) -> Any:
+    def advance(kalman: _Kalman, _: None) -> PyTree:
         kalman = kalman.advance(A, C, True)
         return kalman, (kalman.gain, kalman.error)
 
@@ -91,7 +91,7 @@ def _estimates(
     semiring = Scaled(mu.dtype).laid_out(len(mu), len(symbols))
     mix = semiring.mixer(A)
 
-    def advance(carry: Any, step: Any) -> Any:
+    def advance(carry: PyTree, step: tuple[Array, Array]) -> PyTree:
         (kalman, x), (z, is_gap) = carry, step
         kalman = kalman.advance(A, C, ~is_gap)
         x = mix(x + semiring.rows(kalman.gain, z) - semiring.mixer(C @ kalman.gain)(x))
@@ -117,7 +117,9 @@ def wiener(model: HMM, steps: int) -> LinearPredictor:
     return LinearPredictor(mu @ y, weights, errors[steps])
 
 
-def _estimate_group(tables: Any, values: np.ndarray, lengths: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _estimate_group(
+    tables: tuple[np.ndarray, ...], values: np.ndarray, lengths: np.ndarray, dtype: np.dtype
+) -> np.ndarray:
     steps, d = values.shape[1], len(tables[0])
     active = np.arange(steps)[None] < lengths[:, None]
     is_symbol = active & (values >= 0)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from hmmfix import engine
 from hmmfix.dual import inputs
-from hmmfix.engine.tile import Result, Rows, Tile, Verb
+from hmmfix.engine.tile import Recursion, Result, Rows, Tile, Verb
 from hmmfix.kernels import dual
 from hmmfix.kernels.semirings import Scaled, log_sum, lookup
 from hmmfix.model import HMM
@@ -39,7 +39,7 @@ def surprise(
 
 
 def _through_layers(tile: Tile, layers: int, carried: Stack | None) -> tuple[Float[Array, " n"], Stack]:
-    semiring, lengths, emission = tile.semiring, tile.rows.lengths, tile.model.emission
+    semiring, lengths, emission = tile.semiring, tile.lengths, tile.model.emission
     tables, z, log_total = inputs.tables(tile)
     stack = dual.first_stack(semiring, tables, len(lengths), layers)
     if carried is not None:
@@ -60,7 +60,7 @@ def _through_layers(tile: Tile, layers: int, carried: Stack | None) -> tuple[Flo
 class _Surprise(Verb):
     """Each row's nats, and its number of observed steps."""
 
-    exact = False
+    recursion = Recursion.UNCHECKED
     layers: int
 
     def run(self, tile: Tile) -> Result:

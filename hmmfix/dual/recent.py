@@ -35,7 +35,7 @@ def _from_window(model: HMM, group: Group, function: AnyArray, window: int) -> R
         found = run_rows(Contributions(), model, recent)
     except ValueError:
         return None  # A bad value is better reported by its position in the whole sequence.
-    if (found.by_row.reach > np.finfo(model.dtype).eps ** 2 * abs(function).max(1)).any():
+    if (found.by_row.reach > np.finfo(model.dtype).eps ** 2 * np.abs(function).max(1)).any():
         return None
     contributions = np.zeros(values.shape[:2], model.dtype)
     contributions[index] = found.by_step

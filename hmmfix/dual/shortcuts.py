@@ -13,7 +13,7 @@ from hmmfix import memory
 from hmmfix.alphabet import MISSING
 from hmmfix.dual.inputs import run_rows
 from hmmfix.engine import cutting, plan, strategy
-from hmmfix.engine.tile import Result, Rows, Tile, Verb
+from hmmfix.engine.tile import Recursion, Result, Rows, Tile, Verb
 from hmmfix.model import HMM
 
 _ROUNDING_STEPS = 32
@@ -25,7 +25,7 @@ _ADVICE = "pass fewer or shorter sequences at a time"
 class _Validate(Verb):
     """Nothing but the check of the observations that comes with every verb."""
 
-    exact = False
+    recursion = Recursion.UNCHECKED
 
     def run(self, tile: Tile) -> Result:
         return Result()

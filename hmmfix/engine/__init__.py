@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from hmmfix import backend, memory
 from hmmfix.data import covariates as regressors
+from hmmfix.data.arrays import AnyArray
 from hmmfix.data.batch import Batch, Group
 from hmmfix.data.layout import as_batch
 from hmmfix.engine import autodiff, device, mesh, strategy
@@ -32,19 +34,19 @@ class Answer(NamedTuple):
     dtype: np.dtype
 
     @property
-    def log_likelihood(self) -> Any:
+    def log_likelihood(self) -> PyTree:
         return self._totals(*[result.log_likelihood for result in self.results])
 
     @property
-    def by_step(self) -> Any:
+    def by_step(self) -> PyTree:
         return jax.tree.map(lambda *parts: self.batch.per_step(parts), *[r.by_step for r in self.results])
 
     @property
-    def by_row(self) -> Any:
+    def by_row(self) -> PyTree:
         return jax.tree.map(self._totals, *[result.by_row for result in self.results])
 
-    def _totals(self, *parts: Any) -> Any:
-        """Sums over a sequence stay float64 for NumPy's users: float32 would round a genome's by many nats."""
+    def _totals(self, *parts: AnyArray) -> PyTree:
+        """Sums stay float64 for NumPy's users: float32 would round a genome's by many nats."""
         if self.batch.wants_jax:
             parts = tuple(part.astype(self.dtype) for part in parts)
         return self.batch.per_sequence(parts)
@@ -77,7 +79,7 @@ def read(
     return batch
 
 
-def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[Any]) -> Answer:
+def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[PyTree]) -> Answer:
     """Run a verb. `inputs` gives further fields of `Rows`, each with an entry for each group.
 
     On concrete values, a bad observation raises, and log-likelihoods and totals are NumPy float64.
@@ -104,12 +106,12 @@ def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[Any]) -> Answer
     return Answer(batch, results, model.dtype)
 
 
-def map_each(function: TileFunction, tasks: Sequence[tuple[Any, Rows]], size: int) -> list[Result]:
+def map_each(function: TileFunction, tasks: Sequence[tuple[PyTree, Rows]], size: int) -> list[Result]:
     """Run concrete rows, each set with parameters of its own, in tiles of `size` rows."""
     return (_HOST.map_each if backend.on_cpu() else device.map_each)(function, tasks, size)
 
 
-def expected_statistics(verb: Verb, model: HMM, batch: Batch) -> tuple[Any, Statistics]:
+def expected_statistics(verb: Verb, model: HMM, batch: Batch) -> tuple[PyTree, Statistics]:
     """The E-step of one model, with all safeguards. Return the total log-likelihood too."""
     results = run(verb, model, batch).results
     of_groups = [(r.log_likelihood.sum(), Statistics(r.first.sum(0), *r.totals)) for r in results]
@@ -121,7 +123,7 @@ def total_log_likelihood(model: HMM, batch: Batch) -> float:
 
 
 def _run_traced(verb: Verb, model: HMM, rows: Rows) -> Result:
-    if not verb.exact:
+    if not verb.is_exact:
         return _solve_staged(verb, model, rows)
     values, rest = autodiff.split_wide(rows.values)
     return autodiff.solve_traced(verb, model, rows._replace(values=values), rest)

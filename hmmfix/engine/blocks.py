@@ -5,15 +5,18 @@ never expands Hilbert's projective distance, nor the backward pass the L1 distan
 mismatches at the boundaries bounds the error.
 """
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from hmmfix.data.arrays import AnyArray
 from hmmfix.engine import cutting, transfer
+from hmmfix.engine.executor import Executor
 from hmmfix.engine.plan import Blocks
-from hmmfix.engine.tile import Job, Result, Rows
+from hmmfix.engine.tile import ByState, Job, Result, Rows
 from hmmfix.engine.verbs import Score
 from hmmfix.kernels.semirings import Scaled
 from hmmfix.model import HMM
@@ -23,14 +26,14 @@ _PROGRESS = 0.7
 
 
 class _State(NamedTuple):
-    before: Any
-    after: Any
-    error: Any
-    earlier_error: Any
-    passes: Any
+    before: AnyArray
+    after: ByState
+    error: AnyArray
+    earlier_error: AnyArray
+    passes: AnyArray | np.int32
 
 
-def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blocks) -> Result:
+def solve_in_blocks(executor: Executor, job: Job, model: HMM, rows: Rows, blocks: Blocks) -> Result:
     """Run a job by blocks. A sequence whose boundaries do not settle gets a NaN log-likelihood."""
     xp, d = executor.xp, model.num_states
     count, steps = rows.values.shape[:2]
@@ -40,13 +43,13 @@ def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blo
     start = xp.full((count, d), np.nan) if rows.before is None else rows.before
     tolerance = 1e-5 if model.dtype == np.float32 else 1e-12
 
-    def by_sequence(array: Any) -> Any:
+    def by_sequence(array: AnyArray) -> AnyArray:
         return array.reshape(count, pieces, *array.shape[1:])
 
-    def pass_forward(ends: Any) -> Any:
+    def pass_forward(ends: AnyArray) -> AnyArray:
         return xp.concatenate([start[:, None], by_sequence(ends)[:, :-1]], 1).reshape(-1, d)
 
-    def pass_backward(firsts: Any) -> Any:
+    def pass_backward(firsts: AnyArray) -> AnyArray:
         return xp.concatenate([by_sequence(firsts)[:, 1:], xp.zeros((count, 1, d))], 1).reshape(-1, d)
 
     def run_up(job: Job, start: int, before: AnyArray) -> Result:
@@ -66,11 +69,11 @@ def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blo
         error = xp.where(xp.isfinite(by_sequence(result.log_likelihood)).all(1), error, np.nan)
         return _State(before, after, error, state.error, state.passes + 1), result
 
-    def again(state: _State, _: Result) -> Any:
+    def again(state: _State, _: Result) -> ArrayLike:
         improving = (state.error > tolerance) & (state.error < _PROGRESS * state.earlier_error)
         return improving.any() & (state.passes < blocks.most_passes)
 
-    def guess_by_run_ups() -> tuple[Any, Any]:
+    def guess_by_run_ups() -> tuple[AnyArray, AnyArray | None]:
         uniform = xp.full((count * pieces, d), -np.log(d))
         before = pass_forward(
             run_up(Job(Score(), job.semiring, True), blocks.length - blocks.run_up, uniform).end
@@ -85,10 +88,10 @@ def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blo
     unknown = xp.full(count, np.inf)
     state, result = executor.repeat(one_pass, _State(before, after, unknown, unknown, np.int32(0)), again)
 
-    settled = state.error <= tolerance
-    totals = result.totals
-    if totals is not None:  # Totals cannot be taken apart by sequence, so all stand or fall together.
-        settled = settled.all()
+    totals, within = result.totals, state.error <= tolerance
+    # Totals cannot be taken apart by sequence, so all stand or fall together.
+    settled = within if totals is None else within.all()
+    if totals is not None:
         totals = jax.tree.map(lambda total: xp.where(settled, total, 0), totals)
     parts = jax.tree.map(by_sequence, result._replace(totals=None))
     final = xp.maximum(in_use.sum(1) - 1, 0)
@@ -108,7 +111,7 @@ def solve_in_blocks(executor: Any, job: Job, model: HMM, rows: Rows, blocks: Blo
     )
 
 
-def _projective_distance(xp: Any, job: Job, a: Any, b: Any) -> Any:
+def _projective_distance(xp: ModuleType, job: Job, a: AnyArray, b: AnyArray) -> AnyArray:
     """Bound Hilbert's distance between log-beliefs. Shared zeros agree; a one-sided zero is far."""
     if isinstance(job.semiring, Scaled):  # The sweep's guard answers for what lies under this floor.
         floor = np.log(job.semiring.negligible)

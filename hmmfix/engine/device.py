@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
+from jaxtyping import PyTree
 
 from hmmfix import backend
 from hmmfix.engine import mesh, strategy
@@ -25,14 +25,14 @@ def _attempt(verb: Verb, chosen: strategy.Strategy, model: HMM, rows: Rows) -> R
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _cut(by_step: Any, count: int, extra: int) -> Any:
+def _cut(by_step: PyTree, count: int, extra: int) -> PyTree:
     return jax.tree.map(lambda a: lax.slice_in_dim(a[:count], 0, a.shape[1] - extra, axis=1), by_step)
 
 
 _map_each = jax.jit(Staged().map_each, static_argnums=(0, 2))
 
 
-def map_each(function: TileFunction, tasks: Sequence[tuple[Any, Rows]], size: int) -> list[Result]:
+def map_each(function: TileFunction, tasks: Sequence[tuple[PyTree, Rows]], size: int) -> list[Result]:
     """Run `Staged.map_each` on concrete values, a task at a time so that one program serves them all."""
     with backend.eagerly():
         found = [_map_each(function, [(given, pad_rows(rows, size))], size)[0] for given, rows in tasks]

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from hmmfix.engine.tile import Job, Result, Rows
 from hmmfix.model import HMM
 
 T = TypeVar("T")
+Pass = Callable[[T], tuple[T, Result]]
+Again = Callable[[T, Result], ArrayLike]
 
 
 class TileFunction(Hashable, Protocol):
@@ -18,7 +21,7 @@ class TileFunction(Hashable, Protocol):
     @property
     def has_totals(self) -> bool: ...
 
-    def __call__(self, parameters: Any, rows: Rows, /) -> Result: ...
+    def __call__(self, parameters: PyTree, rows: Rows, /) -> Result: ...
 
 
 class Executor(Protocol):
@@ -29,16 +32,18 @@ class Executor(Protocol):
     def map(self, job: Job, model: HMM, rows: Rows) -> Result:
         """Run a job over any number of rows, in tiles of a size that suits it."""
 
-    def map_each(self, function: TileFunction, tasks: Sequence[tuple[Any, Rows]], size: int) -> list[Result]:
+    def map_each(
+        self, function: TileFunction, tasks: Sequence[tuple[PyTree, Rows]], size: int
+    ) -> list[Result]:
         """Run rows of one shape, each set with parameters of its own, in tiles of `size` rows."""
 
-    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+    def call(self, function: Callable[..., T], *arguments: PyTree) -> T:
         """Run a jitted function."""
 
-    def repeat(
-        self, step: Callable[[T], tuple[T, Result]], state: T, again: Callable[[T, Result], ArrayLike]
-    ) -> tuple[T, Result]:
+    def repeat(self, step: Pass[T], state: T, again: Again[T]) -> tuple[T, Result]:
         """Run `state, result = step(state)`, and go on while `again(state, result)`."""
 
-    def retry(self, result: Result | None, applies: Any, run: Callable[[Rows], Result], rows: Rows) -> Result:
+    def retry(
+        self, result: Result | None, applies: ArrayLike, run: Callable[[Rows], Result], rows: Rows
+    ) -> Result:
         """Run the rows that have no answer yet, if the strategy behind `run` applies."""

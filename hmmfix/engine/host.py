@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from hmmfix import backend, memory
+from hmmfix.data.arrays import AnyArray
 from hmmfix.engine import cutting, plan
-from hmmfix.engine.executor import TileFunction
+from hmmfix.engine.executor import Again, Pass, T, TileFunction
 from hmmfix.engine.programs import STEP, TOTAL, Program, Signature, flatten, program_for
-from hmmfix.engine.tile import Job, Result, Rows
+from hmmfix.engine.tile import Job, Recursion, Result, Rows
 from hmmfix.model import HMM
 
 _POOL = ThreadPoolExecutor(plan.THREADS, "hmmfix")
@@ -26,30 +28,33 @@ class Host:
         """Run a job over any number of rows."""
         count, steps = rows.values.shape[:2]
         work = plan.work(job, model)
-        # The guard needs a long run to show that what it dropped stays harmless.
-        can_flow = job.verb.flows and not (model.dynamics.num_moves or job.semiring.guarded)
-        if can_flow and (shape := plan.flowing_tile(work, rows.lengths, steps)):
-            return _flow(job, model, rows, *shape)
-        paths, padded = plan.host_tile(work, count, steps, takes_beliefs=not job.verb.exact)
+        # The underflow guard needs the whole sequence to show that what was flushed stays harmless.
+        is_online = job.verb.recursion is Recursion.ONLINE
+        can_resume = is_online and not (model.dynamics.num_moves or job.semiring.guarded)
+        if can_resume and (shape := plan.time_tile(work, rows.lengths, steps)):
+            return _run_in_time_tiles(job, model, rows, *shape)
+        size, padded = plan.host_tile(work, count, steps, takes_beliefs=not job.verb.is_exact)
         parameters, model_layout = _flat(model)
         inputs, layout = flatten(rows)
-        program = program_for(job, model_layout, layout, paths, padded)
-        if count <= paths:
+        program = program_for(job, model_layout, layout, size, padded)
+        if count <= size:
             return program.result([output.copy() for output in program.run(parameters, inputs)])
         return _run_in_tiles(program, [(parameters, inputs)])[0]
 
-    def map_each(self, function: TileFunction, tasks: Sequence[tuple[Any, Rows]], size: int) -> list[Result]:
+    def map_each(
+        self, function: TileFunction, tasks: Sequence[tuple[PyTree, Rows]], size: int
+    ) -> list[Result]:
         flat = [(flatten(parameters), flatten(rows)) for parameters, rows in tasks]
         (_, of_parameters), (_, of_rows) = flat[0]
         program = program_for(function, of_parameters, of_rows, size, tasks[0][1].values.shape[1])
         return _run_in_tiles(program, [(parameters[0], rows[0]) for parameters, rows in flat])
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def call(self, function: Callable[..., T], *arguments: PyTree) -> T:
         """Run a jitted function now, even while the caller is being traced."""
         with backend.eagerly():
             return jax.tree.map(np.asarray, function(*arguments))
 
-    def repeat(self, step: Callable[[Any], Any], state: Any, again: Callable[[Any, Any], Any]) -> Any:
+    def repeat(self, step: Pass[T], state: T, again: Again[T]) -> tuple[T, Result]:
         """Run `state, result = step(state)`, and go on while `again(state, result)`."""
         while True:
             state, result = step(state)
@@ -57,7 +62,9 @@ class Host:
                 return state, result
             del result
 
-    def retry(self, result: Result | None, applies: Any, run: Callable[[Rows], Result], rows: Rows) -> Any:
+    def retry(
+        self, result: Result | None, applies: ArrayLike, run: Callable[[Rows], Result], rows: Rows
+    ) -> Result:
         """Run the rows that have no answer yet. A strategy for concrete values always applies."""
         if result is None:
             return run(rows)
@@ -73,11 +80,11 @@ class Host:
         return result
 
 
-def _run_in_tiles(program: Program, tasks: list[tuple[list[Any], list[np.ndarray]]]) -> list[Result]:
+def _run_in_tiles(program: Program, tasks: list[tuple[list[AnyArray], list[AnyArray]]]) -> list[Result]:
     """Share the tiles of all tasks, each flat parameters and rows of one shape, among the threads."""
-    (count, steps), size = tasks[0][1][0].shape[:2], program.paths
+    (count, steps), size = tasks[0][1][0].shape[:2], program.size
 
-    def allocate(output: Any, extent: str) -> np.ndarray:
+    def allocate(output: jax.ShapeDtypeStruct, extent: str) -> np.ndarray:
         if extent == TOTAL:
             return np.zeros(output.shape, output.dtype)
         leading = (count, program.length(output, steps)) if extent == STEP else (count,)
@@ -104,19 +111,19 @@ def _run_in_tiles(program: Program, tasks: list[tuple[list[Any], list[np.ndarray
     return list(map(program.result, wholes))
 
 
-def _flow(job: Job, model: HMM, rows: Rows, paths: int, steps: int) -> Result:
+def _run_in_time_tiles(job: Job, model: HMM, rows: Rows, size: int, steps: int) -> Result:
     """Run a forward verb in tiles that are wide and short, each starting where the one before it ended."""
     (count, length), states = rows.values.shape[:2], model.num_states
     ends = np.full((count, states), np.nan) if rows.before is None else rows.before.copy()
     parameters, model_layout = _flat(model)
     layout = flatten(rows._replace(before=ends))[1]
-    program = program_for(job._replace(edges=True), model_layout, layout, paths, steps)
+    program = program_for(job._replace(edges=True), model_layout, layout, size, steps)
     shapes = program.result(program.outputs).by_step
     by_step = jax.tree.map(lambda out: _empty((count, length, *out.shape[2:]), out.dtype), shapes)
     targets, totals, invalid = jax.tree.leaves(by_step), np.zeros(count), np.zeros(count, bool)
 
     def fill(start: int) -> None:
-        part = slice(start, start + paths)
+        part = slice(start, start + size)
         share = Rows(rows.values[part], rows.lengths[part])
         stop = length if job.edges else -(-int(share.lengths.max()) // steps) * steps
         for target in targets:
@@ -131,24 +138,24 @@ def _flow(job: Job, model: HMM, rows: Rows, paths: int, steps: int) -> Result:
             ends[part] = result.end
 
     backend.claim()
-    list(_POOL.map(fill, range(0, count, paths)))
+    list(_POOL.map(fill, range(0, count, size)))
     return Result(totals, by_step, end=ends if job.edges else None, invalid=invalid)
 
 
-def _flat(model: HMM) -> tuple[list[Any], Signature]:
+def _flat(model: HMM) -> tuple[list[AnyArray], Signature]:
     """A program runs on the default device, so a model that a mesh has left elsewhere is fetched."""
 
-    def fetch(leaf: Any) -> Any:
+    def fetch(leaf: AnyArray) -> AnyArray:
         return np.asarray(leaf) if getattr(leaf, "committed", False) else leaf
 
-    def flat() -> tuple[list[Any], Signature]:
+    def flat() -> tuple[list[AnyArray], Signature]:
         leaves, signature = flatten(model)
         return list(map(fetch, leaves)), signature
 
     return model.memo("flat", flat)
 
 
-def _add(a: Any, b: Any) -> Any:
+def _add(a: PyTree, b: PyTree) -> PyTree:
     return jax.tree.map(np.add, a, b)
 
 

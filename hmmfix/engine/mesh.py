@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax import lax
 from jax.sharding import AxisType, PartitionSpec
+from jaxtyping import PyTree
 
 from hmmfix.engine.staged import pad_rows
 from hmmfix.engine.tile import Result, Rows
@@ -28,7 +28,7 @@ def share(solve: Callable[[HMM, Rows], Result], model: HMM, rows: Rows) -> Resul
     if not axes:
         return solve(model, rows)
 
-    def solve_shard(model: HMM, rows: Rows) -> tuple[Any, Result]:
+    def solve_shard(model: HMM, rows: Rows) -> tuple[PyTree, Result]:
         result = solve(model, rows)
         gathered = lax.all_gather(result._replace(by_step=None, totals=None), axes, tiled=True)
         return result.by_step, gathered._replace(totals=lax.psum(result.totals, axes))

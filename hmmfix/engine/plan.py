@@ -8,6 +8,7 @@ import numpy as np
 
 from hmmfix import memory
 from hmmfix.backend import on_cpu
+from hmmfix.data.arrays import AnyArray
 from hmmfix.engine.tile import Job
 from hmmfix.kernels import fused
 from hmmfix.kernels.semirings import MANY_PATHS, Semiring
@@ -20,7 +21,7 @@ A = TypeVar("A", bound=Semiring)
 THREADS = thread_count()
 # A tile's arrays stay in cache, or at least under the size at which the allocator asks for fresh pages.
 _TILE_BYTES, _REUSED_BYTES = 4 << 20, 24 << 20
-_FLOWING_TILE_BYTES = 3 << 20
+_TIME_TILE_BYTES = 3 << 20
 _LARGEST_TILE_BYTES = 256 << 20
 _DEVICE_TILE_BYTES = 4 << 30
 _WORTH_A_THREAD = 1 << 19
@@ -33,15 +34,15 @@ def fuse(semiring: A, model: HMM) -> A:
     return replace(semiring, fused=True) if can_fuse else semiring
 
 
-def efficient_paths(states: int) -> int:
-    """Return how many paths make one step of a scan worth its overhead."""
+def efficient_rows(states: int) -> int:
+    """Return how many rows make one step of a scan worth its overhead."""
     if not on_cpu():
         return max(2**20 // states, 1024)
     return min(max(round_up(8192 // states), 128), 1024)
 
 
 class Work(NamedTuple):
-    """What one step of one path costs."""
+    """What one step of one row costs."""
 
     states: int
     stored_bytes: int
@@ -57,55 +58,55 @@ def work(job: Job, model: HMM) -> Work:
     return model.memo(job, measure)
 
 
-def tile_paths(work: Work, paths: int, steps: int, threads: int) -> int:
-    """Return how many paths go in each tile, so that tiles are efficient and share out evenly."""
+def tile_rows(work: Work, rows: int, steps: int, threads: int) -> int:
+    """Return how many rows go in each tile, so that tiles are efficient and share out evenly."""
     states, each = work.states, steps * work.stored_bytes
     if on_cpu():
-        fewest = max(min(efficient_paths(states) // 8, _REUSED_BYTES // each), MANY_PATHS)
+        fewest = max(min(efficient_rows(states) // 8, _REUSED_BYTES // each), MANY_PATHS)
         fewest = min(fewest, _LARGEST_TILE_BYTES // each)
-        most = min(efficient_paths(states), max(_TILE_BYTES // each, fewest, 1))
+        most = min(efficient_rows(states), max(_TILE_BYTES // each, fewest, 1))
     else:
         most = max(_DEVICE_TILE_BYTES // each, 1)
-    tiles = -(-paths // most)
-    if paths * steps * states * max(states // 16, 1) >= _WORTH_A_THREAD and paths >= 16 * threads:
+    tiles = -(-rows // most)
+    if rows * steps * states * max(states // 16, 1) >= _WORTH_A_THREAD and rows >= 16 * threads:
         tiles = -(-tiles // threads) * threads
-    even = max(1, -(-paths // max(tiles, 1)))
+    even = max(1, -(-rows // max(tiles, 1)))
     # Just short of this width, a tile would get the slower layout.
     return MANY_PATHS if tiles > 1 and 0.75 * MANY_PATHS < even < MANY_PATHS else even
 
 
 def _stagger(size: int) -> int:
-    """Avoid a power of two, whose strides fall on the same few cache lines when a tile is transposed."""
+    """Avoid a power-of-two stride, which causes cache conflict misses when a tile is transposed."""
     return size + 16 if size % 128 == 0 else size
 
 
 @functools.lru_cache(maxsize=4096)
-def _host_tile(work: Work, paths: int, steps: int) -> tuple[int, int]:
-    steps = padded_length(steps, paths, work.states)
-    paths = tile_paths(work, paths, steps, THREADS)
-    is_large = paths * steps * work.states >= 1 << 18
-    paths = round_up(paths, 4 if is_large else 1)
-    return _stagger(paths) if work.states < Semiring.many_states else paths, steps
+def _host_tile(work: Work, rows: int, steps: int) -> tuple[int, int]:
+    steps = padded_length(steps, rows, work.states)
+    rows = tile_rows(work, rows, steps, THREADS)
+    is_large = rows * steps * work.states >= 1 << 18
+    rows = round_up(rows, 4 if is_large else 1)
+    return _stagger(rows) if work.states < Semiring.many_states else rows, steps
 
 
-def host_tile(work: Work, paths: int, steps: int, takes_beliefs: bool) -> tuple[int, int]:
+def host_tile(work: Work, rows: int, steps: int, takes_beliefs: bool) -> tuple[int, int]:
     """Return one of the few shapes of tile that the host compiles, if such tiles fit in memory."""
-    each, padded = _host_tile(work, paths, steps)
-    needed = 2 * min(-(-paths // each), THREADS) * each * padded * work.stored_bytes
+    each, padded = _host_tile(work, rows, steps)
+    needed = 2 * min(-(-rows // each), THREADS) * each * padded * work.stored_bytes
     memory.require(needed, f"sweeping {steps:,} steps in one piece", "cut them into shorter sequences")
     is_transposed = takes_beliefs and each >= MANY_PATHS and work.states < Semiring.many_states
     return each, _stagger(padded) if is_transposed else padded
 
 
-def flowing_tile(work: Work, lengths: np.ndarray, steps: int) -> tuple[int, int] | None:
+def time_tile(work: Work, lengths: AnyArray, steps: int) -> tuple[int, int] | None:
     """Return a wide, short tile for a verb that may stop and go on, unless one tile holds it all."""
-    paths = len(lengths)
-    if paths * steps * work.stored_bytes <= _FLOWING_TILE_BYTES:
+    rows = len(lengths)
+    if rows * steps * work.stored_bytes <= _TIME_TILE_BYTES:
         return None
     # A tile stops with its longest row, so ragged rows take more tiles, to share the work out evenly.
-    shares = THREADS * (2 if lengths.sum() < 0.75 * paths * steps and paths >= 256 * THREADS else 1)
-    each = round_up(tile_paths(work._replace(stored_bytes=1), paths, 1024, shares), 4)
-    run = max(round_up(_FLOWING_TILE_BYTES // (each * work.stored_bytes) + 1) // 2, 32)
+    shares = THREADS * (2 if lengths.sum() < 0.75 * rows * steps and rows >= 256 * THREADS else 1)
+    each = round_up(tile_rows(work._replace(stored_bytes=1), rows, 1024, shares), 4)
+    run = max(round_up(_TIME_TILE_BYTES // (each * work.stored_bytes) + 1) // 2, 32)
     return (_stagger(each) if work.states < Semiring.many_states else each, run) if run < steps else None
 
 
@@ -117,19 +118,19 @@ class Blocks(NamedTuple):
     most_passes: int = 32
 
 
-def blocks(paths: int, steps: int, states: int, slow: bool) -> Blocks | None:
+def blocks(rows: int, steps: int, states: int, slow: bool) -> Blocks | None:
     """Return the blocks that widen a narrow batch or shorten a long one, or None if it needs neither."""
-    wanted = efficient_paths(states) * (THREADS if on_cpu() else 1)
+    wanted = efficient_rows(states) * (THREADS if on_cpu() else 1)
     # Each step of a scan costs an accelerator several launches, so there shorter blocks pay.
     is_scan = not (on_cpu() or fused.is_available(states))
     shortest, longest = (2048, 16384) if slow else (64 if is_scan else 256, 1024)
-    length = min(max(round_up(paths * steps // wanted), shortest), longest)
-    is_wide = paths >= wanted // (2 if is_scan else 8) and steps <= 16 * longest
+    length = min(max(round_up(rows * steps // wanted), shortest), longest)
+    is_wide = rows >= wanted // (2 if is_scan else 8) and steps <= 16 * longest
     if is_wide or steps < (4 if is_scan else 8 if on_cpu() else 16) * length:
         return None
     return Blocks(length, max(length // (4 if slow else 8), min(length // 4, 64)))
 
 
-def transfers_pay(paths: int, states: int) -> bool:
-    """Tell whether d wide sweeps of blocks beat one sweep that is only this many paths wide."""
-    return states <= _MOST_TO_TRANSFER and paths * states**2 <= efficient_paths(1) * 3 // 4
+def transfers_pay(rows: int, states: int) -> bool:
+    """Tell whether d wide sweeps of blocks beat one sweep that is only this many rows wide."""
+    return states <= _MOST_TO_TRANSFER and rows * states**2 <= efficient_rows(1) * 3 // 4

@@ -1,19 +1,22 @@
 """Tiles compiled ahead of time, which run at once even while the caller is being traced."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from hmmfix import backend
+from hmmfix.data.arrays import AnyArray
 from hmmfix.engine.executor import TileFunction
-from hmmfix.engine.tile import Result
+from hmmfix.engine.tile import Result, Rows
 from hmmfix.sizes import pad_axes
 
 ROW, STEP, TOTAL = "row", "step", "total"
 # The host has a tile on each core, so XLA need not share a tile's small operations among threads too.
-_OPTIONS: Any = {
+_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_cpu_prefer_vector_width": 512,
@@ -25,20 +28,20 @@ _FOR_TOTALS = _OPTIONS | {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSIO
 class Signature(NamedTuple):
     """What a pytree's compiled code depends on: its structure, and each leaf's shape and dtype."""
 
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     leaves: tuple[tuple[tuple[int, ...], np.dtype], ...]
 
     def abstract(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(*leaf) for leaf in self.leaves]
 
 
-def flatten(tree: Any) -> tuple[list[Any], Signature]:
+def flatten(tree: PyTree) -> tuple[list[AnyArray], Signature]:
     leaves, structure = jax.tree.flatten(tree)
     leaves = [leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for leaf in leaves]
     return leaves, Signature(structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]))
 
 
-def _extents(tree: Any, **special: str) -> list[str]:
+def _extents(tree: Rows | Result, **special: str) -> list[str]:
     """Tell for each leaf whether it has an entry for each row, for each step too, or is a total."""
     return [special.get(name, ROW) for name, part in tree._asdict().items() for _ in jax.tree.leaves(part)]
 
@@ -48,9 +51,9 @@ class Program:
 
     def __init__(self, job: TileFunction, model: Signature, rows: Signature) -> None:
         self._shapes = [shape for shape, _ in rows.leaves]
-        self.paths, self.steps = self._shapes[0][:2]
+        self.size, self.steps = self._shapes[0][:2]
 
-        def tile(parameters: list[Any], inputs: list[Any]) -> list[Any]:
+        def tile(parameters: list[AnyArray], inputs: list[AnyArray]) -> list[AnyArray]:
             result = job(model.structure.unflatten(parameters), rows.structure.unflatten(inputs))
             self.extents = _extents(result, by_step=STEP, totals=TOTAL)
             outputs, self._structure = jax.tree.flatten(result)
@@ -65,9 +68,9 @@ class Program:
             except jax.errors.JaxRuntimeError:  # XLA's options come and go, and these only add speed.
                 self._compiled = lowered.compile()
 
-    def run(self, parameters: list[Any], inputs: list[np.ndarray]) -> list[np.ndarray]:
+    def run(self, parameters: list[AnyArray], inputs: list[AnyArray]) -> list[np.ndarray]:
         """Run on inputs that may have fewer rows or steps than the tile, and cut the outputs to match."""
-        paths, steps = inputs[0].shape[:2]
+        count, steps = inputs[0].shape[:2]
         with backend.eagerly():
             outputs = self._compiled(
                 parameters,
@@ -76,34 +79,34 @@ class Program:
         cut = []
         for output, like, extent in zip(outputs, self.outputs, self.extents, strict=True):
             output = np.asarray(output).reshape(like.shape)
-            output = output if extent == TOTAL else output[:paths]
+            output = output if extent == TOTAL else output[:count]
             cut.append(output[:, : self.length(like, steps)] if extent == STEP else output)
         return cut
 
-    def length(self, output: Any, steps: int) -> int:
+    def length(self, output: jax.ShapeDtypeStruct, steps: int) -> int:
         """An output with a step more than the tile has a step more than the data."""
         return output.shape[1] - self.steps + steps
 
-    def result(self, outputs: list[Any]) -> Result:
+    def result(self, outputs: Sequence[AnyArray | jax.ShapeDtypeStruct]) -> Result:
         return jax.tree.unflatten(self._structure, outputs)
 
 
 # Each program holds a hundred or more memory mappings, and Linux ends a process at 65,530.
 @functools.lru_cache(maxsize=192)
-def _compile(job: TileFunction, model: Signature, rows: Signature, _precision: Any) -> Program:
+def _compile(job: TileFunction, model: Signature, rows: Signature, _precision: str | None) -> Program:
     return Program(job, model, rows)
 
 
 @functools.lru_cache(maxsize=4096)
-def _tiled(rows: Signature, paths: int, steps: int) -> Signature:
+def _tiled(rows: Signature, size: int, steps: int) -> Signature:
     extents = _extents(rows.structure.unflatten(rows.abstract()), values=STEP, by_step=STEP)
     leaves = [
-        ((paths, steps, *shape[2:]) if extent == STEP else (paths, *shape[1:]), dtype)
+        ((size, steps, *shape[2:]) if extent == STEP else (size, *shape[1:]), dtype)
         for extent, (shape, dtype) in zip(extents, rows.leaves, strict=True)
     ]
     return Signature(rows.structure, tuple(leaves))
 
 
-def program_for(job: TileFunction, model: Signature, rows: Signature, paths: int, steps: int) -> Program:
-    """Return the program for tiles of `paths` x `steps` cut from such rows."""
-    return _compile(job, model, _tiled(rows, paths, steps), jax.default_matmul_precision.value)
+def program_for(job: TileFunction, model: Signature, rows: Signature, size: int, steps: int) -> Program:
+    """Return the program for tiles of `size` x `steps` cut from such rows."""
+    return _compile(job, model, _tiled(rows, size, steps), jax.default_matmul_precision.value)

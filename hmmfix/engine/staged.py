@@ -1,21 +1,22 @@
 """Running tiles inside one XLA program: under a user's `jit`, `vmap` or `grad`, and on accelerators."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from hmmfix.engine import plan
-from hmmfix.engine.executor import TileFunction
+from hmmfix.engine.executor import Again, Pass, T, TileFunction
 from hmmfix.engine.tile import Job, Result, Rows
 from hmmfix.model import HMM
 
 _run_tile = jax.jit(lambda function, parameters, rows: function(parameters, rows), static_argnums=0)
 
 
-def _zeros(shapes: Any) -> Any:
+def _zeros(shapes: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
 
@@ -25,11 +26,11 @@ def pad_rows(rows: Rows, multiple: int) -> Rows:
     return rows.padded(count + -count % multiple, steps)
 
 
-def run_in_tiles(function: TileFunction, size: int, parameters: Any, rows: Rows) -> Result:
+def run_in_tiles(function: TileFunction, size: int, parameters: PyTree, rows: Rows) -> Result:
     if (count := len(rows.lengths)) <= size:
         return _run_tile(function, parameters, rows)
 
-    def run(totals: Any, tile: Rows) -> tuple[Any, Result]:
+    def run(totals: PyTree, tile: Rows) -> tuple[PyTree, Result]:
         result = _run_tile(function, parameters, tile)
         return jax.tree.map(jnp.add, totals, result.totals), result._replace(totals=None)
 
@@ -51,31 +52,35 @@ class Staged:
         if extra := 1 if steps == 0 else -steps % 32 if job.verb.has_totals and steps > 128 else 0:
             result = self.map(job, model, rows.padded(count, steps + extra))
             return result._replace(by_step=jax.tree.map(lambda array: array[:, :-extra], result.by_step))
-        return run_in_tiles(job, plan.tile_paths(plan.work(job, model), count, steps, threads=1), model, rows)
+        return run_in_tiles(job, plan.tile_rows(plan.work(job, model), count, steps, threads=1), model, rows)
 
-    def map_each(self, function: TileFunction, tasks: Sequence[tuple[Any, Rows]], size: int) -> list[Result]:
+    def map_each(
+        self, function: TileFunction, tasks: Sequence[tuple[PyTree, Rows]], size: int
+    ) -> list[Result]:
         return [run_in_tiles(function, size, parameters, rows) for parameters, rows in tasks]
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def call(self, function: Callable[..., T], *arguments: PyTree) -> T:
         return function(*arguments)
 
-    def repeat(self, step: Callable[[Any], Any], state: Any, again: Callable[[Any, Any], Any]) -> Any:
+    def repeat(self, step: Pass[T], state: T, again: Again[T]) -> tuple[T, Result]:
         state = jax.tree.map(jnp.asarray, state)
         start = (jnp.bool_(True), state, _zeros(jax.eval_shape(step, state)[1]))
 
-        def body(carry: Any) -> Any:
+        def body(carry: PyTree) -> PyTree:
             stepped = step(carry[1])
             return again(*stepped), *stepped
 
         return lax.while_loop(lambda carry: carry[0], body, start)[1:]
 
-    def retry(self, result: Result | None, applies: Any, run: Callable[[Rows], Result], rows: Rows) -> Any:
+    def retry(
+        self, result: Result | None, applies: ArrayLike, run: Callable[[Rows], Result], rows: Rows
+    ) -> Result:
         if result is None:
             if applies is True:
                 return run(rows)
-            result = _zeros(jax.eval_shape(run, rows))
-            unknown = jnp.full_like(result.log_likelihood, jnp.nan)
-            return lax.cond(applies, lambda: run(rows), lambda: result._replace(log_likelihood=unknown))
+            blank = _zeros(jax.eval_shape(run, rows))
+            unknown = jnp.full_like(blank.log_likelihood, jnp.nan)
+            return lax.cond(applies, lambda: run(rows), lambda: blank._replace(log_likelihood=unknown))
         return lax.cond(
             applies & jnp.isnan(result.log_likelihood).any(), lambda _: run(rows), lambda r: r, result
         )

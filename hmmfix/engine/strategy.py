@@ -1,16 +1,22 @@
-"""From the fastest way of running a verb to the safest: rows that a strategy cannot vouch for move on."""
+"""From the fastest way of running a verb to the safest: rows that fail a strategy's checks move on.
+
+A strategy is a precision and a way of cutting. The fast precision goes first, then float64, then logarithms.
+"""
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from hmmfix.backend import eagerly, on_cpu
+from hmmfix.data.arrays import AnyArray
 from hmmfix.engine import plan
 from hmmfix.engine.blocks import solve_in_blocks
 from hmmfix.engine.executor import Executor
-from hmmfix.engine.tile import Job, Result, Rows, Verb
+from hmmfix.engine.tile import Job, Recursion, Result, Rows, Verb
 from hmmfix.kernels.semirings import LogSum, MaxPlus, Scaled, Semiring
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
@@ -27,22 +33,22 @@ _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 class Strategy(NamedTuple):
     semiring: Semiring
     blocks: plan.Blocks | None = None
-    applies: Any = True
+    applies: ArrayLike = True  # Traced if the model is.
 
 
-def _lower_bound(model: HMM) -> Any:
+def _lower_bound(model: HMM) -> AnyArray:
     if is_traced(model.dynamics):
         return model.dynamics.lower_bound()
     with eagerly():
         return model.memo("lower bound", lambda: np.asarray(model.dynamics.lower_bound()))
 
 
-def is_dense(model: HMM, semiring: Scaled) -> Any:
+def is_dense(model: HMM, semiring: Scaled) -> AnyArray:
     """Tell whether every transition is large enough for this semiring to need no guard."""
     return _lower_bound(model).min().astype(np.float64) >= semiring.dense
 
 
-def _overlap(transition: Any) -> Any:
+def _overlap(transition: AnyArray) -> AnyArray:
     """Doeblin's coefficient: the share of the past that one step is sure to erase."""
     return transition.min(0).sum()
 
@@ -60,7 +66,7 @@ def forgets_quickly(model: HMM) -> bool:
     return model.memo("forgets quickly", measure)
 
 
-def _is_primitive(model: HMM) -> Any:
+def _is_primitive(model: HMM) -> ArrayLike:
     """Tell whether the chain forgets at last: it is not periodic, and leaves no state for good."""
     reach = _lower_bound(model) > 0
     for _ in range(2 * model.num_states.bit_length()):
@@ -68,62 +74,92 @@ def _is_primitive(model: HMM) -> Any:
     return reach.all()
 
 
-def strategies(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Strategy]:
-    """Yield the ways to try, in order. If `concrete`, the choice may look at the model's values."""
-    if not verb.exact:
-        yield Strategy(Scaled(model.dtype))
-        return
-    for strategy in _exact_strategies(verb, model, paths, steps, concrete):
-        yield strategy._replace(semiring=plan.fuse(strategy.semiring, model))
+class _Task(NamedTuple):
+    """What the choice depends on. It may look at the model's values only if `concrete`."""
+
+    verb: Verb
+    model: HMM
+    sequences: int
+    steps: int
+    concrete: bool
+
+    @property
+    def is_short(self) -> bool:
+        return self.steps <= _SHORT and not self.verb.continues
+
+    @property
+    def may_forget(self) -> bool:
+        """Whether errors may fade soon enough for float32 and short blocks to be worth a try."""
+        return self.is_short or not self.concrete or forgets_quickly(self.model)
+
+    def blocks(self, slow: bool) -> plan.Blocks | None:
+        if self.model.dynamics.num_moves or self.verb.recursion is Recursion.UNCUT:
+            return None
+        return plan.blocks(self.sequences, self.steps, self.model.num_states, slow)
+
+    def scaled(self, dtype: np.dtype) -> Scaled:
+        return Scaled(dtype, guarded=not (self.concrete and is_dense(self.model, Scaled(dtype))))
 
 
-def _exact_strategies(verb: Verb, model: HMM, paths: int, steps: int, concrete: bool) -> Iterator[Strategy]:
-    d, can_cut = model.num_states, not (model.dynamics.num_moves or verb.in_one_piece)
-    short_blocks, long_blocks = (
-        plan.blocks(paths, steps, d, slow) if can_cut else None for slow in (False, True)
-    )
+def _fast_precision(task: _Task) -> tuple[Semiring | None, ArrayLike]:
+    """Return the cheapest semiring that may keep the accuracy promise, and whether it applies."""
+    model = task.model
+    if task.verb.path == "best":
+        if task.may_forget and task.blocks(slow=False):
+            return MaxPlus(_DOUBLE), True
+        is_short = task.concrete and task.steps <= _SHORT_PATH and model.dtype == _SINGLE
+        return MaxPlus(_SINGLE) if is_short and not task.scaled(_SINGLE).guarded else None, True
+    if task.concrete:
+        return task.scaled(model.dtype) if task.may_forget else None, True
+    # Each strategy of a traced model is compiled whether it is used or not, so there is no guarded one here.
+    plain, least = Scaled(model.dtype), _lower_bound(model)
+    is_mixed = task.is_short or _overlap(least) >= _FORGETS
+    # With many states, some entry of each column is small, so one step shows too little.
+    if not task.is_short and 64 < model.num_states < task.sequences * task.steps // 64:
+        is_mixed |= _overlap(least @ least) >= 2 * _FORGETS
+    return plain, is_dense(model, plain) & is_mixed
 
-    def scaled(dtype: np.dtype) -> Scaled:
-        return Scaled(dtype, guarded=not (concrete and is_dense(model, Scaled(dtype))))
 
-    is_short = steps <= _SHORT and not verb.continues
-    is_quick = is_short or not concrete or forgets_quickly(model)
-    wide = MaxPlus(_DOUBLE) if verb.maximises else scaled(_DOUBLE)
-    if verb.maximises:
-        if is_quick and short_blocks:
-            yield Strategy(wide, short_blocks)
-        elif concrete and steps <= _SHORT_PATH and model.dtype == _SINGLE and not scaled(_SINGLE).guarded:
-            yield Strategy(MaxPlus(_SINGLE))
-    elif concrete:
-        if is_quick and (model.dtype == _SINGLE or short_blocks):
-            yield Strategy(scaled(model.dtype), short_blocks)
-        if is_short and short_blocks and model.dtype == _SINGLE:
-            yield Strategy(scaled(_SINGLE))
-    else:
-        # Each strategy of a traced model is compiled whether it is used or not, so there are fewer.
-        plain = Scaled(model.dtype)
-        least = _lower_bound(model)
-        is_mixed = is_short or _overlap(least) >= _FORGETS
-        # With many states, some entry of each column is small, so one step shows too little.
-        if not is_short and 64 < d < paths * steps // 64:
-            is_mixed |= _overlap(least @ least) >= 2 * _FORGETS
-        yield Strategy(plain, short_blocks, is_dense(model, plain) & is_mixed)
-    # The guard vouches for a block only if the states that it may have dropped fall further behind in it.
-    exact_blocks = long_blocks if wide.guarded or not long_blocks else short_blocks
-    is_repeatable = model.dynamics.is_constant and not verb.is_random
-    can_transfer = long_blocks and is_repeatable and plan.transfers_pay(paths, d) and (concrete or d <= 4)
-    # Transfer matrices cost d sweeps, so a few passes from a guess go first if that may be cheaper.
-    if long_blocks and not can_transfer:
-        yield Strategy(wide, long_blocks)
-    elif long_blocks and d > (2 if on_cpu() else 8):
-        may_settle = _is_primitive(model)
-        if not concrete or may_settle:
-            yield Strategy(wide, long_blocks._replace(most_passes=d - 1), may_settle)
-    if exact_blocks and can_transfer:
-        yield Strategy(wide, exact_blocks._replace(run_up=0))
-    yield Strategy(wide)
-    if not verb.maximises:
-        yield Strategy(LogSum(_DOUBLE))
+def _fast_cuttings(task: _Task, is_single: bool) -> Iterator[plan.Blocks | None]:
+    """Yield short blocks, and no cutting unless the float64 sweep that comes later would do as well."""
+    if blocks := task.may_forget and task.blocks(slow=False):
+        yield blocks
+    if (is_single and (task.is_short or not blocks)) if task.concrete else not blocks:
+        yield None
+
+
+def _safe_cuttings(task: _Task, is_guarded: bool) -> Iterator[tuple[plan.Blocks | None, ArrayLike]]:
+    """Yield the ways to cut a chain that may forget slowly, each with whether it applies."""
+    model, d = task.model, task.model.num_states
+    if blocks := task.blocks(slow=True):
+        is_repeatable = model.dynamics.is_constant and task.verb.path != "drawn"
+        if is_repeatable and plan.transfers_pay(task.sequences, d) and (task.concrete or d <= 4):
+            # Transfer matrices cost d sweeps, so a few passes from a guess go first if that may be cheaper.
+            if d > (2 if on_cpu() else 8):
+                may_settle = _is_primitive(model)
+                if not task.concrete or may_settle:
+                    yield blocks._replace(most_passes=d - 1), may_settle
+            # The underflow guard passes a block only if flushed states fall further behind within it.
+            if by_transfer := blocks if is_guarded else task.blocks(slow=False):
+                yield by_transfer._replace(run_up=0), True
+        else:
+            yield blocks, True
+    yield None, True
+
+
+def strategies(verb: Verb, model: HMM, count: int, steps: int, concrete: bool) -> list[Strategy]:
+    """Return the ways to try, in order. If `concrete`, the choice may look at the model's values."""
+    if not verb.is_exact:
+        return [Strategy(Scaled(model.dtype))]
+    task, ways = _Task(verb, model, count, steps, concrete), []
+    fast, applies = _fast_precision(task)
+    if fast is not None:
+        ways += [Strategy(fast, blocks, applies) for blocks in _fast_cuttings(task, fast.dtype == _SINGLE)]
+    wide = MaxPlus(_DOUBLE) if verb.path == "best" else task.scaled(_DOUBLE)
+    ways += [Strategy(wide, *cutting) for cutting in _safe_cuttings(task, wide.guarded)]
+    if verb.path != "best":
+        ways.append(Strategy(LogSum(_DOUBLE)))
+    return [way._replace(semiring=plan.fuse(way.semiring, model)) for way in ways]
 
 
 def attempt(executor: Executor, verb: Verb, model: HMM, strategy: Strategy, rows: Rows) -> Result:
@@ -140,14 +176,14 @@ def is_settled(result: Result) -> bool:
 
 def solve(executor: Executor, verb: Verb, model: HMM, rows: Rows) -> Result:
     """Run a verb so that every row's answer keeps the accuracy promise. Exact verbs need x64 to be on."""
-    (paths, steps), concrete = rows.values.shape[:2], executor.xp is np
+    (count, steps), concrete = rows.values.shape[:2], executor.xp is np
     if concrete and steps <= _SHORT:
         # Cached: for short sequences the strategies do not depend on the shape, and listing them would
         # dominate a small call.
-        ways = model.memo(verb, lambda: list(strategies(verb, model, 1, _SHORT, True)))
+        ways = model.memo(verb, lambda: strategies(verb, model, 1, _SHORT, True))
     else:
-        ways = list(strategies(verb, model, paths, steps, concrete))
-    result: Any = None
+        ways = strategies(verb, model, count, steps, concrete)
+    result: PyTree = None
     for strategy in ways:
         run = functools.partial(attempt, executor, verb, model, strategy)
         result = executor.retry(result, strategy.applies, run, rows)

@@ -1,62 +1,66 @@
 """One tile of work: a verb run over a few rows, in one semiring. This is the unit that gets compiled."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float, PyTree
 
 from hmmfix import parameters, part
 from hmmfix.backend import on_cpu
+from hmmfix.data.arrays import AnyArray
 from hmmfix.emissions import Emission
 from hmmfix.kernels.semirings import COARSE_LOG_DENSITY, Scaled, Semiring
-from hmmfix.kernels.sweep import Chain, Evidence, Swept, step_numbers, sweep
+from hmmfix.kernels.sweep import Chain, Evidence, Keep, Swept, sweep
 from hmmfix.model import HMM
 from hmmfix.sizes import pad_axes
 
 _TINY = 512
 
+# Fields that not every verb has are typed as pytrees, of which None is the empty one.
+ByState: TypeAlias = PyTree[Float[AnyArray, "n d"]]
+
 
 class Rows(NamedTuple):
     """Sequences, or blocks of them, with the batch on the first axis of each array."""
 
-    values: Any
-    lengths: Any
-    by_step: Any = None  # A verb's own inputs, [n, T, ...]
-    by_row: Any = None  # and [n, ...].
-    before: Any = None  # The log-belief to start from, or NaN for the model's initial law.
-    after: Any = None  # The smoothed belief one step past the end, or zeros where the sequence ends.
+    values: AnyArray
+    lengths: AnyArray
+    by_step: PyTree = None  # A verb's own inputs, [n, T, ...]
+    by_row: PyTree = None  # and [n, ...].
+    before: ByState = None  # The log-belief to start from, or NaN for the model's initial law.
+    after: ByState = None  # The smoothed belief one step past the end, or zeros where the sequence ends.
 
     @property
-    def has_bad_length(self) -> Any:
+    def has_bad_length(self) -> AnyArray:
         """Mark the lengths that a trace has let through unchecked."""
         return (self.lengths < 0) | (self.lengths > self.values.shape[1])
 
     def padded(self, count: int, steps: int) -> "Rows":
         """Add empty rows, and steps past every row's length, up to these sizes."""
-        by_row = self._replace(values=None, by_step=None)
-        values, by_step = jax.tree.map(
-            lambda array: pad_axes(array, count, steps), (self.values, self.by_step)
+        values, by_step = jax.tree.map(lambda a: pad_axes(a, count, steps), (self.values, self.by_step))
+        lengths, *others = jax.tree.map(
+            lambda a: pad_axes(a, count), (self.lengths, self.by_row, self.before, self.after)
         )
-        return jax.tree.map(lambda array: pad_axes(array, count), by_row)._replace(
-            values=values, by_step=by_step
-        )
+        return Rows(values, lengths, by_step, *others)
 
 
 class Result(NamedTuple):
     """What a verb found. A NaN `log_likelihood` asks for that row to be redone with more care."""
 
-    log_likelihood: Any = None  # [n], float64
-    by_step: Any = None  # [n, T, ...]
-    by_row: Any = None  # [n, ...], summed over a sequence's blocks
-    totals: Any = None  # summed over rows
-    first: Any = None  # [n, d], the smoothed belief at the first step
-    last: Any = None  # [n, d], the log of the filtered belief at the last step
-    end: Any = None  # [n, d], the log of the belief one step later
-    invalid: Any = None  # [n], whether the row has a value outside the model's support
+    log_likelihood: PyTree[Float[AnyArray, " n"]] = None  # float64
+    by_step: PyTree = None  # [n, T, ...]
+    by_row: PyTree = None  # [n, ...], summed over a sequence's blocks
+    totals: PyTree = None  # summed over rows
+    first: ByState = None  # the smoothed belief at the first step
+    last: ByState = None  # the log of the filtered belief at the last step
+    end: ByState = None  # the log of the belief one step later
+    invalid: PyTree[Bool[AnyArray, " n"]] = None  # whether the row has a value outside the model's support
 
     def first_rows(self, count: int) -> "Result":
         """Drop the rows that were added as padding."""
@@ -64,21 +68,39 @@ class Result(NamedTuple):
         return kept._replace(totals=self.totals)
 
 
+class Recursion(Enum):
+    """How a verb goes through the steps, which decides how its rows may be cut."""
+
+    FORWARD = auto()  # A sweep.
+    ONLINE = auto()  # A sweep whose outputs are all by step, so that it can stop and go on.
+    FORWARD_BACKWARD = auto()
+    UNCUT = auto()  # A sweep, and then work that needs the whole row.
+    UNCHECKED = auto()  # No sweep checks it, so it runs once, uncut and in the model's dtype.
+
+
 @dataclass(frozen=True)
 class Verb:
     """A computation over rows. Subclasses are frozen dataclasses, because they key the compiled code."""
 
     name: ClassVar[str] = "the result"
-    # An exact verb sweeps, and so gets blocks and wider arithmetic as needed; any other runs as it is.
-    exact: ClassVar[bool] = True
-    looks_back: ClassVar[bool] = False
-    maximises: ClassVar[bool] = False
-    is_random: ClassVar[bool] = False
-    needs_edges: ClassVar[bool] = False
-    has_totals: ClassVar[bool] = False
-    continues: ClassVar[bool] = False
-    flows: ClassVar[bool] = False  # It only looks at the past, and only has outputs by step.
-    in_one_piece: ClassVar[bool] = False  # It cannot be cut into blocks.
+    recursion: ClassVar[Recursion] = Recursion.FORWARD
+    path: ClassVar[Literal["best", "drawn", None]] = None  # The path of states that it traces back.
+    has_totals: ClassVar[bool] = False  # Whether it returns sums over its rows.
+    continues: ClassVar[bool] = False  # Whether later calls start from its final beliefs.
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a row that loses accuracy is redone in wider arithmetic."""
+        return self.recursion is not Recursion.UNCHECKED
+
+    @property
+    def looks_back(self) -> bool:
+        return self.recursion is Recursion.FORWARD_BACKWARD
+
+    @property
+    def needs_edges(self) -> bool:
+        """Whether its caller reads `first`, `last` or `end`."""
+        return self.has_totals or self.continues
 
     def run(self, tile: "Tile") -> Result:
         raise NotImplementedError
@@ -95,8 +117,8 @@ class Verb:
 def _clean(emission: Emission, values: Array, lengths: Array) -> tuple[Array, Array]:
     """Return time-major observations, missing where they are padding or invalid, and the invalid rows."""
     if values.size <= _TINY and on_cpu():
-        # XLA spares a program the hand-over to another thread if it counts few operations in it, and it
-        # counts the body of a loop once.
+        # XLA's CPU client runs a program inline, not on its thread pool, if the estimated cost is small.
+        # Its cost analysis counts the body of a loop once, so a loop keeps a tiny call inline.
         steps = jnp.arange(values.shape[1], dtype=jnp.int32)
         obs, wrong = lax.map(
             lambda t: emission.clean(lax.dynamic_slice_in_dim(values, t, 1, 1), lengths, t), steps
@@ -110,21 +132,20 @@ class Tile:
     """What a verb works with: the model in the semiring's dtype, and clean, time-major observations."""
 
     def __init__(self, model: HMM, rows: Rows, semiring: Semiring) -> None:
-        self.rows, self.dtype = rows, model.dtype
+        self.rows, self.lengths, self.dtype = rows, jnp.asarray(rows.lengths), model.dtype
         self.semiring = semiring.laid_out(model.num_states, len(rows.lengths))
         self.model = part.at_precision(model, semiring.dtype)
         values, self._covariates = model.split(rows.values)
-        self.obs, self.invalid = _clean(self.model.emission, values, rows.lengths)
+        self.obs, self.invalid = _clean(self.model.emission, values, self.lengths)
 
     @cached_property
     def chain(self) -> Chain:
         covariates = self._covariates
         if covariates is not None:
-            active = jnp.arange(covariates.shape[1], dtype=jnp.int32)[None] < self.rows.lengths[:, None]
-            covariates = jnp.where(active[..., None], covariates, 0).swapaxes(0, 1)
+            covariates = self.clear_padding(covariates, self.active().T[..., None]).swapaxes(0, 1)
         return Chain(self.model.dynamics.moves(self.semiring, covariates), self._evidence())
 
-    def _evidence(self) -> Any:
+    def _evidence(self) -> Callable[[Array], Evidence]:
         semiring, emission = self.semiring, self.model.emission
         if (symbols := emission.as_categorical()) is not None:
             table = jnp.pad(semiring.numbers(symbols.table).T, ((1, 0), (0, 0)), constant_values=semiring.one)
@@ -146,19 +167,19 @@ class Tile:
 
         return evidence
 
-    def sweep(self, **options: Any) -> Swept:
+    def sweep(self, keep: Keep = lambda step: None, resumable: bool = False) -> Swept:
         """Sweep from where each row starts."""
         initial = self.chain.moves.first(self.semiring.numbers(self.model.initial_law))
-        start = jnp.broadcast_to(initial, (len(self.rows.lengths), self.model.num_states))
+        start = jnp.broadcast_to(initial, (len(self.lengths), self.model.num_states))
         if (before := self.rows.before) is not None:
             start = jnp.where(jnp.isnan(before), start, self.semiring.from_log(before))
-        return sweep(self.chain, self.semiring.arrange(start), self.obs, self.rows.lengths, **options)
+        return sweep(self.chain, self.semiring.arrange(start), self.obs, self.lengths, keep, resumable)
 
     def after(self, swept: Swept) -> Array | None:
         """Return the smoothed belief one step past each row's end, `[n, d]`."""
         return self.rows.after
 
-    def result(self, swept: Swept, **outputs: Any) -> Result:
+    def result(self, swept: Swept, **outputs: PyTree) -> Result:
         """Return a verb's outputs with what its sweep found."""
 
         def edge(beliefs: Array) -> Array:
@@ -171,32 +192,34 @@ class Tile:
         """Convert the semiring's beliefs to `[..., n, d]` probabilities."""
         return self.semiring.arrange(self.semiring.to_probability(beliefs))
 
-    def visible(self, probabilities: Array, active: Array) -> Array:
-        """Make one step of an output for `batch_first`: in the model's dtype, and 0 in the padding."""
-        return probabilities.astype(self.dtype) * self.semiring.spread(active.astype(self.dtype))
+    def active(self, extra: int = 0) -> Bool[Array, "T n"]:
+        """Mark the steps that lie within each row, for an output with `extra` more steps than the data."""
+        steps = jnp.arange(len(self.obs) + extra, dtype=jnp.int32)
+        return steps[:, None] < self.lengths[None] + extra
+
+    @staticmethod
+    def clear_padding(values: Array, active: Array, padding: float = 0) -> Array:
+        """Overwrite the padding, whatever it holds. `active` must broadcast against `values`."""
+        return jnp.where(active, values, padding)
 
     def batch_first(self, steps: Array) -> Array:
         """Turn steps in the semiring's layout into `[n, T, d]`, by a bare transpose, which is the fastest."""
-        if not self.semiring.paths_last:
+        if not self.semiring.rows_last:
             return steps.swapaxes(0, 1)
         matrix = lax.optimization_barrier(lax.collapse(steps, 0, 2))
         return lax.optimization_barrier(matrix.T).reshape(-1, *steps.shape[:2])
 
     def time_first(self, values: Array) -> Array:
         """Undo `batch_first`."""
-        if not self.semiring.paths_last:
+        if not self.semiring.rows_last:
             return values.swapaxes(0, 1)
         return lax.optimization_barrier(lax.collapse(values, 1, 3).T).reshape(*values.shape[1:], -1)
 
-    def within(self, steps: Array, stops: Array) -> Array:
-        """Clear steps in the semiring's layout from each row's stop on, whatever they hold."""
-        return jnp.where(self.semiring.spread(step_numbers(steps)[:, None] < stops[None]), steps, 0)
-
     def by_step(self, values: Array, padding: float = 0) -> Array:
         """Turn `[T, n, ...]` values into an output: batch first, in the model's dtype, padding cleared."""
-        active = step_numbers(values)[None] < self.rows.lengths[:, None]
+        active = jnp.expand_dims(self.active().T, range(2, values.ndim))
         values = parameters.cast(values, self.dtype).swapaxes(0, 1)
-        return jnp.where(active.reshape(active.shape + (1,) * (values.ndim - 2)), values, padding)
+        return self.clear_padding(values, active, padding)
 
 
 class Job(NamedTuple):

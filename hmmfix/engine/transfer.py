@@ -6,7 +6,6 @@ and of the state after it, given the state at its start. Those matrices make a s
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from hmmfix.backend import on_cpu
+from hmmfix.data.arrays import AnyArray
+from hmmfix.engine.executor import Executor
 from hmmfix.engine.tile import Job, Result, Rows, Tile, Verb
 from hmmfix.kernels.semirings import LogSum, MaxPlus, Semiring
 from hmmfix.kernels.sweep import Evidence, sweep
@@ -28,15 +29,15 @@ class _FromEachState(Verb):
     """For each row and state it starts in, the log-likelihood and the log of the final belief."""
 
     def run(self, tile: Tile) -> Result:
-        semiring, d, count = tile.semiring, tile.model.num_states, len(tile.rows.lengths)
+        semiring, d, count = tile.semiring, tile.model.num_states, len(tile.lengths)
 
         def evidence(x: Array) -> Evidence:
             likelihood, log_scale, observed = tile.chain.evidence(x)
-            copies = jnp.concatenate([likelihood] * d, -1 if semiring.paths_last else 0)
+            copies = jnp.concatenate([likelihood] * d, -1 if semiring.rows_last else 0)
             return Evidence(copies, jnp.tile(jnp.broadcast_to(log_scale, count), d), jnp.tile(observed, d))
 
         start = semiring.arrange(semiring.from_log(jnp.repeat(jnp.log(jnp.eye(d)), count, 0)))
-        chain, lengths = tile.chain._replace(evidence=evidence), jnp.tile(tile.rows.lengths, d)
+        chain, lengths = tile.chain._replace(evidence=evidence), jnp.tile(tile.lengths, d)
         obs = tile.obs
         if semiring.fused:  # It scores all steps at once, so the copies must be there beforehand.
             chain, obs = tile.chain, jnp.concatenate([obs] * d, 1)
@@ -99,7 +100,9 @@ def _link(
     return before.swapaxes(0, 1), jnp.exp(posterior).swapaxes(0, 1) * is_followed[..., None]
 
 
-def boundaries(executor: Any, job: Job, model: HMM, blocks: Rows, start: Any) -> tuple[Any, Any]:
+def boundaries(
+    executor: Executor, job: Job, model: HMM, blocks: Rows, start: AnyArray
+) -> tuple[AnyArray, AnyArray | None]:
     """Return `before` and `after` for each block. `start` is each sequence's `before`.
 
     Underflow is not guarded against here, so the caller must check the result as it would any guess.

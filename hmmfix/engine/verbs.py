@@ -1,20 +1,20 @@
 """The exact verbs, each a choice of what to keep from the shared kernels."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from hmmfix import parameters
 from hmmfix.backend import on_cpu
-from hmmfix.engine.tile import Result, Tile, Verb
+from hmmfix.engine.tile import Recursion, Result, Tile, Verb
 from hmmfix.kernels import backward
 from hmmfix.kernels.paths import top, trace_back
 from hmmfix.kernels.semirings import Scaled, einsum
-from hmmfix.kernels.sweep import Step, Swept, step_numbers
+from hmmfix.kernels.sweep import FilterStep, Swept, step_numbers
 from hmmfix.model import HMM
 
 _RUN_NUMBERS = 1 << 15
@@ -32,7 +32,7 @@ class Score(Verb):
 @dataclass(frozen=True)
 class ScoreSteps(Verb):
     name = "the log-likelihood by step"
-    flows = True
+    recursion = Recursion.ONLINE
 
     def run(self, tile: Tile) -> Result:
         swept = tile.sweep(keep=lambda step: step.log_likelihood)
@@ -46,20 +46,24 @@ class ScoreSteps(Verb):
 class Continue(Verb):
     """The log-likelihood, and final beliefs from which more observations can be taken."""
 
-    needs_edges = True
     continues = True
 
     def run(self, tile: Tile) -> Result:
         return tile.result(tile.sweep(resumable=True))
 
 
+def _output(tile: Tile, probabilities: Array, step: FilterStep) -> Array:
+    """Cast and clear a step inside the scan, which saves a pass over the whole output."""
+    return tile.clear_padding(probabilities.astype(tile.dtype), tile.semiring.spread(step.active))
+
+
 @dataclass(frozen=True)
 class Filter(Verb):
     name = "`filtered`"
-    flows = True
+    recursion = Recursion.ONLINE
 
     def run(self, tile: Tile) -> Result:
-        swept = tile.sweep(keep=lambda s: tile.visible(tile.semiring.to_probability(s.filtered), s.active))
+        swept = tile.sweep(keep=lambda s: _output(tile, tile.semiring.to_probability(s.filtered), s))
         return tile.result(swept, by_step=tile.batch_first(swept.kept))
 
     def output_width(self, model: HMM) -> int:
@@ -69,16 +73,16 @@ class Filter(Verb):
 @dataclass(frozen=True)
 class Predict(Verb):
     name = "the array of next-symbol probabilities"
-    flows = True
+    recursion = Recursion.ONLINE
 
     def run(self, tile: Tile) -> Result:
         probs = tile.model.require_symbols("predict").probs.astype(tile.dtype)
         # The narrower of the beliefs and the symbols' probabilities is what gets transposed.
         is_early = probs.shape[1] <= max(len(probs), _NARROW_OUTPUT)
-        emit = Scaled(tile.dtype, tile.semiring.paths_last).mixer(probs) if is_early else lambda same: same
+        emit = Scaled(tile.dtype, tile.semiring.rows_last).mixer(probs) if is_early else lambda same: same
 
-        def keep(step: Step) -> Array:
-            return tile.visible(emit(tile.semiring.to_probability(step.predicted)), step.active)
+        def keep(step: FilterStep) -> Array:
+            return _output(tile, emit(tile.semiring.to_probability(step.predicted)), step)
 
         swept = tile.sweep(keep=keep)
         kept = tile.batch_first(swept.kept)
@@ -94,15 +98,15 @@ class Predict(Verb):
 @dataclass(frozen=True)
 class PredictTop(Verb):
     name = "the array of likeliest next symbols"
-    flows = True
+    recursion = Recursion.ONLINE
     count: int
 
     def run(self, tile: Tile) -> Result:
         probs = tile.model.require_symbols("predict_top").probs.astype(tile.dtype)
-        plain = Scaled(tile.dtype, tile.semiring.paths_last)
+        plain = Scaled(tile.dtype, tile.semiring.rows_last)
         emit = plain.mixer(probs)
 
-        def likeliest(step: Step) -> Any:
+        def likeliest(step: FilterStep) -> tuple[Array, Array]:
             return top(
                 plain, emit(tile.semiring.to_probability(step.predicted).astype(tile.dtype)), self.count
             )
@@ -121,7 +125,7 @@ def _usable_lengths(tile: Tile, swept: Swept) -> tuple[Array, Array]:
     alive = jnp.isfinite(swept.log_likelihood)
     after = tile.after(swept)
     after = jnp.zeros((len(alive), tile.model.num_states)) if after is None else after
-    return jnp.where(alive, tile.rows.lengths, 0), jnp.where(alive[:, None], after, 0)
+    return jnp.where(alive, tile.lengths, 0), jnp.where(alive[:, None], after, 0)
 
 
 def _sweep_to_smooth(tile: Tile) -> tuple[Swept, backward.Past, backward.Future]:
@@ -135,7 +139,7 @@ def _sweep_to_smooth(tile: Tile) -> tuple[Swept, backward.Past, backward.Future]
 @dataclass(frozen=True)
 class Smooth(Verb):
     name = "the array of posteriors"
-    looks_back = True
+    recursion = Recursion.FORWARD_BACKWARD
     counts: bool = False
     pairs: bool = False
 
@@ -163,27 +167,26 @@ class Smooth(Verb):
 class Expect(Verb):
     """Totals of the transition's and the emission's expected statistics, weighted by `by_row`."""
 
-    looks_back = True
-    needs_edges = True
+    recursion = Recursion.FORWARD_BACKWARD
     has_totals = True
 
-    def of_emission(self, tile: Tile, obs: Array, weights: Array) -> tuple[Any, Array | None]:
+    def of_emission(self, tile: Tile, obs: Array, weights: Array) -> tuple[PyTree, Array | None]:
         return tile.model.emission.statistics(obs, weights), None
 
     def run(self, tile: Tile) -> Result:
         swept, past, future = _sweep_to_smooth(tile)
         dtype, given = tile.semiring.dtype, tile.rows.by_row
-        weights = jnp.ones(len(tile.rows.lengths), dtype) if given is None else given.astype(dtype)
+        weights = jnp.ones(len(tile.lengths), dtype) if given is None else given.astype(dtype)
 
         @jax.jit  # So that finding its shapes and scanning it share one trace.
-        def add_up(following: Array, past: backward.Past, obs: Array) -> Any:
+        def add_up(following: Array, past: backward.Past, obs: Array) -> PyTree:
             posterior = backward.smooth_back(tile.chain.moves, past, future._replace(smoothed=following))
             counts = tile.model.dynamics.statistics(tile.chain.moves, posterior, weights)
             weighted = lax.collapse(tile.probabilities(posterior.smoothed) * weights[None, :, None], 0, 2)
             statistics, by_obs = self.of_emission(tile, lax.collapse(obs, 0, 2), weighted)
             return posterior.smoothed[0], parameters.cast((counts, statistics), jnp.float64), by_obs
 
-        def retreat(carry: Any, run: Any) -> Any:
+        def retreat(carry: PyTree, run: PyTree) -> PyTree:
             following, totals, by_obs = add_up(carry[0], *run)
             return (following, jax.tree.map(jnp.add, carry[1], totals)), by_obs
 
@@ -202,11 +205,11 @@ class Expect(Verb):
 
 def _run_length(tile: Tile) -> int:
     """Return how many steps to smooth and add up at a time: few enough for the posteriors to stay cached."""
-    steps, paths = tile.obs.shape[:2]
+    steps, count = tile.obs.shape[:2]
     if tile.model.dynamics.num_moves or not on_cpu():
         return steps
     largest_total = max(leaf.size for leaf in jax.tree.leaves(tile.model))
-    most = max(max(_RUN_NUMBERS, 2 * largest_total) // (paths * tile.model.num_states), 1)
+    most = max(max(_RUN_NUMBERS, 2 * largest_total) // (count * tile.model.num_states), 1)
     return next(length for length in range(min(most, steps), 0, -1) if steps % length == 0)
 
 
@@ -216,7 +219,7 @@ class Gradient(Expect):
 
     by_obs: bool = False
 
-    def of_emission(self, tile: Tile, obs: Array, weights: Array) -> tuple[Any, Array | None]:
+    def of_emission(self, tile: Tile, obs: Array, weights: Array) -> tuple[PyTree, Array | None]:
         by_parameters, by_obs = tile.model.emission.gradient(obs, weights)
         return by_parameters, by_obs if self.by_obs else None
 
@@ -232,14 +235,14 @@ class DrawPath(Verb):
     """A path from the posterior, drawn with the two random 32-bit words a step in `by_step`."""
 
     name = "the array of paths"
-    looks_back = True
-    is_random = True
+    recursion = Recursion.FORWARD_BACKWARD
+    path: ClassVar[Literal["best", "drawn"]] = "drawn"
 
     def run(self, tile: Tile) -> Result:
         swept = tile.sweep(keep=lambda step: step.filtered)
         lengths, after = _usable_lengths(tile, swept)
         following = jnp.where(after.any(1), lax.argmax(after > 0, 1, jnp.int32), -1)
-        uniform = _as_uniform(tile.rows.by_step).T if self.is_random else None
+        uniform = _as_uniform(tile.rows.by_step).T if self.path == "drawn" else None
         path = trace_back(tile.chain.moves, swept.kept, lengths, following, uniform)
         first = jax.nn.one_hot(path[0], tile.model.num_states, dtype=jnp.float64)
         return tile.result(swept, by_step=path.T, first=first)
@@ -253,5 +256,6 @@ class DrawPath(Verb):
 
 @dataclass(frozen=True)
 class BestPath(DrawPath):
-    maximises = True
-    is_random = False
+    """Viterbi's path: the same trace back, in the max-plus semiring."""
+
+    path = "best"

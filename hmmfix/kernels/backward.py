@@ -4,11 +4,11 @@ It carries the smoothed belief itself, `gamma_t = filtered_t * (A @ (gamma_{t+1}
 That map is stochastic, so it cannot overflow or amplify an error, and it needs no emissions.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from hmmfix.kernels import fused
 from hmmfix.kernels.moves import Moves
@@ -27,7 +27,7 @@ class Future(NamedTuple):
     """The smoothed belief one step later; or zeros, and the step at which the sequence ends."""
 
     smoothed: Array
-    last_step: Int[Array, " paths"]
+    last_step: Int[Array, " rows"]
 
 
 class Posterior(NamedTuple):
@@ -43,7 +43,7 @@ def smooth_back(moves: Moves, past: Past, future: Future) -> Posterior:
     """Smooth the beliefs of a sweep. Those past a sequence's end come out as zeros."""
     semiring = moves.semiring
 
-    def retreat(later: Array, step: Past) -> Any:
+    def retreat(later: Array, step: Past) -> tuple[Array, PyTree]:
         t, filtered, predicted = step
         ratio = semiring.divide(later, predicted)
         # At the last step of a sequence, nothing later favours any state.
@@ -53,7 +53,7 @@ def smooth_back(moves: Moves, past: Past, future: Future) -> Posterior:
         smoothed = semiring.divide(joint, semiring.spread(semiring.total(joint)))
         return smoothed, (smoothed, ratio)
 
-    def by_kernel() -> Any:
+    def by_kernel() -> tuple[Array, ...]:
         given = (
             moves.after(past.steps[0])[0].T,
             future.smoothed,
@@ -68,14 +68,14 @@ def smooth_back(moves: Moves, past: Past, future: Future) -> Posterior:
     return Posterior(past.steps, past.filtered, smoothed, ratio)
 
 
-def pairs(moves: Moves, t: Array, filtered: Array, ratio: Array) -> Float[Array, "paths d d"]:
+def pairs(moves: Moves, t: Array, filtered: Array, ratio: Array) -> Float[Array, "rows d d"]:
     """Return P(X_t = i, X_{t+1} = j given all) at one step."""
     semiring = moves.semiring
     leaving = semiring.times(semiring.arrange(filtered)[:, :, None], moves.after(t))
     return semiring.to_probability(semiring.times(leaving, semiring.arrange(ratio)[:, None, :]))
 
 
-def pair_posteriors(moves: Moves, posterior: Posterior) -> Float[Array, "T paths d d"]:
+def pair_posteriors(moves: Moves, posterior: Posterior) -> Float[Array, "T rows d d"]:
     steps = (posterior.steps, posterior.filtered, posterior.ratio)
     return lax.map(lambda step: pairs(moves, *step), steps)
 
@@ -83,7 +83,7 @@ def pair_posteriors(moves: Moves, posterior: Posterior) -> Float[Array, "T paths
 def transition_counts(moves: Moves, posterior: Posterior, weights: Array | None) -> Array:
     """Sum the pair posteriors over time, without storing them.
 
-    The result is `[paths, d, d]`; or, with a weight for each path, their weighted sum, `[d, d]`.
+    The result is `[rows, d, d]`; or, with a weight for each row, their weighted sum, `[d, d]`.
     """
     semiring = moves.semiring
     if isinstance(semiring, Scaled) and moves.matrix is not None:
@@ -96,6 +96,6 @@ def transition_counts(moves: Moves, posterior: Posterior, weights: Array | None)
         found = pairs(moves, *step)
         return total + (found if weights is None else einsum("n,nij->ij", weights, found)), None
 
-    paths, d = semiring.arrange(posterior.ratio).shape[1:]
-    zeros = jnp.zeros((paths, d, d) if weights is None else (d, d), jnp.float64)
+    rows, d = semiring.arrange(posterior.ratio).shape[1:]
+    zeros = jnp.zeros((rows, d, d) if weights is None else (d, d), jnp.float64)
     return lax.scan(add, zeros, (posterior.steps, posterior.filtered, posterior.ratio))[0]

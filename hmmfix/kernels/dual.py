@@ -6,13 +6,13 @@ with rho_0 = mu. For a categorical model `z[T, n]` holds symbols, -1 where missi
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from hmmfix.kernels.semirings import Mixer, Scaled, Semiring, log_sum
 from hmmfix.kernels.sweep import step_numbers
@@ -81,7 +81,7 @@ def _quotient(a: Array, b: Array) -> Array:
 
 
 @_quotient.defjvp
-def _quotient_jvp(primals: Any, tangents: Any) -> Any:
+def _quotient_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     # JAX's own rule squares b, which underflows for a rare symbol.
     (a, b), (da, db) = primals, tangents
     quotient = _quotient(a, b)
@@ -97,7 +97,14 @@ def _is_nonzero(p: Array) -> Array:
     return ~(abs(p) < 256 * float(np.finfo(p.dtype).tiny))
 
 
-def _scan(prepare: Callable[..., Any], step: Any, carry: Any, xs: Any, width: int, reverse: bool) -> Any:
+def _scan(
+    prepare: Callable[..., PyTree],
+    step: Callable[..., PyTree],
+    carry: PyTree,
+    xs: PyTree,
+    width: int,
+    reverse: bool,
+) -> PyTree:
     """Scan `step(carry, prepare(*x))`: narrow steps are prepared all at once, wide ones while in cache."""
     if width < _NARROW:
         return lax.scan(step, carry, jax.vmap(prepare)(*xs), reverse=reverse)[1]
@@ -105,7 +112,7 @@ def _scan(prepare: Callable[..., Any], step: Any, carry: Any, xs: Any, width: in
 
 
 def guess_by_step(semiring: Semiring, first: Array, later: Array, lengths: Int[Array, " n"]) -> Guess:
-    """Read rho_s from rho_0 and the array of rho_1.., without joining them. Past a path's end it is rho_0."""
+    """Read rho_s from rho_0 and the array of rho_1.., without joining them. Past a row's end it is rho_0."""
 
     def rho(s: Array) -> Array:
         is_later = semiring.spread((s > 0) & (s < lengths))
@@ -136,22 +143,22 @@ def control_gain(semiring: Semiring, tables: Tables, z: Array, rho: Array) -> Ar
 def solve_backward(
     semiring: Semiring, tables: Tables, z: Array, rho: Guess, f: Array, lengths: Int[Array, " n"]
 ) -> tuple[Array, Float[Array, "T n"], Float[Array, "T n"]]:
-    """Solve `y_s = A y_{s+1} + c u_s`, `u_s = -(k_s . A y_{s+1}) / 2` from `y = f` at each path's length.
+    """Solve `y_s = A y_{s+1} + c u_s`, `u_s = -(k_s . A y_{s+1}) / 2` from `y = f` at each row's length.
 
     Given rho_0..rho_{T-1}, return y_0..y_{T-1} as a shape and a level that add up to it, and u. The level
     changes no control and never fades, so kept in y it would drown the small controls of the far past.
     """
-    plain = Scaled(semiring.dtype, semiring.paths_last)
+    plain = Scaled(semiring.dtype, semiring.rows_last)
     pull_back = plain.mixer(tables.transition.T)
 
-    def prepare(s: Array, z: Array) -> Any:
+    def prepare(s: Array, z: Array) -> tuple[Array, ...]:
         e, not_e = tables.rows(plain, z)
         return s < lengths, e - not_e, control_gain(semiring, tables, z, rho(s))
 
     def level_of(y: Array) -> Array:
         return lax.stop_gradient(plain.largest(y))
 
-    def retreat(carry: Any, step: Any) -> Any:
+    def retreat(carry: tuple[Array, Array], step: tuple[Array, ...]) -> PyTree:
         (shape, level), (active, c, gain) = carry, step
         g = pull_back(shape)
         u = -plain.total(gain * g) / 2
@@ -185,10 +192,10 @@ def apply_map(semiring: Semiring, tables: Tables, z: Array, rho: Guess) -> Array
     """Given rho_0..rho_{T-1}, return N(rho) at steps 1..T by the adjoint, in O(T d^2)."""
     mix = semiring.mixer(tables.transition)
 
-    def prepare(s: Array, z: Array) -> Any:
+    def prepare(s: Array, z: Array) -> tuple[Array, ...]:
         return _evidence(semiring, rho(s), *tables.rows(semiring, z))
 
-    def advance(nu: Array, evidence: Any) -> Any:
+    def advance(nu: Array, evidence: tuple[Array, ...]) -> tuple[Array, Array]:
         nu = _advance(semiring, mix, nu, evidence)
         return nu, nu
 
@@ -229,9 +236,9 @@ def layer_stepper(semiring: Semiring, tables: Tables, from_token: bool) -> Calla
     return step
 
 
-def first_stack(semiring: Semiring, tables: Tables, paths: int, count: int) -> Array:
+def first_stack(semiring: Semiring, tables: Tables, sequences: int, count: int) -> Array:
     """Return step 0 of the guess and of `count` layers, which is mu in all."""
-    return jnp.repeat(tables.start(semiring, paths)[None], count + 1, 0)
+    return jnp.repeat(tables.start(semiring, sequences)[None], count + 1, 0)
 
 
 def run_layers(

@@ -3,8 +3,8 @@
 import functools
 import importlib.util
 import warnings
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -56,11 +56,11 @@ def choose(semiring: Semiring, by_kernel: Callable[[], T], by_scan: Callable[[],
 
 
 def _shape_of_program(width: int, itemsize: int) -> tuple[int, int]:
-    """Return a program's paths and warps: a thread for each belief, and few of the matrix's numbers each."""
+    """Return a program's rows and warps: a thread for each belief, and few of the matrix's numbers each."""
     return max(32 // width, 1), max(width * width * itemsize // 8192, 1)
 
 
-def _call(name: str, arrays: tuple[Array, ...], sizes: tuple[int, int], **options: Any) -> Any:
+def _call(name: str, arrays: tuple[Array, ...], sizes: tuple[int, int], **options: object) -> list[Array]:
     import jax_triton
 
     from hmmfix.kernels import triton_loops
@@ -69,28 +69,34 @@ def _call(name: str, arrays: tuple[Array, ...], sizes: tuple[int, int], **option
     return jax_triton.triton_call(*arrays, *sizes, kernel=getattr(triton_loops, name), name=name, **options)
 
 
-def run(name: str, semiring: Semiring, arrays: tuple[Array, ...], outputs: Any, **constants: Any) -> Any:
-    """Run a program of `triton_loops`, whose third array is `[T, paths, d]`, for results like `outputs`.
+def run(
+    name: str,
+    semiring: Semiring,
+    arrays: tuple[Array, ...],
+    outputs: Sequence[Array | np.ndarray | jax.ShapeDtypeStruct],
+    **constants: object,
+) -> tuple[Array, ...]:
+    """Run a program of `triton_loops`, whose third array is `[T, rows, d]`, for results like `outputs`.
 
     It can be mapped over, but not differentiated.
     """
-    steps, paths, states = arrays[2].shape
+    steps, rows, states = arrays[2].shape
     width = round_up(states)
     each, warps = _shape_of_program(width, np.dtype(semiring.dtype).itemsize)
     kind = "plain" if isinstance(semiring, Scaled) else "max" if isinstance(semiring, MaxPlus) else "log"
     constants |= {"SUM": kind, "TINY": float(np.finfo(semiring.dtype).tiny), "D": states, "WIDTH": width}
-    constants |= {"PATHS": each, "AHEAD": _STEPS_FETCHED_AHEAD}
+    constants |= {"ROWS": each, "AHEAD": _STEPS_FETCHED_AHEAD}
     shapes = [(output.shape, output.dtype) for output in outputs]
 
     @custom_vmap
-    def for_each_model(*arrays: Array) -> Any:
+    def for_each_model(*arrays: Array) -> list[Array]:
         models = len(arrays[0])
         like = [jax.ShapeDtypeStruct((models, *shape), dtype) for shape, dtype in shapes]
-        grid = (-(-paths // each), models)
-        return _call(name, arrays, (steps, paths), out_type=like, grid=grid, num_warps=warps, **constants)
+        grid = (-(-rows // each), models)
+        return _call(name, arrays, (steps, rows), out_type=like, grid=grid, num_warps=warps, **constants)
 
     @for_each_model.def_vmap
-    def as_more_models(size: int, is_batched: Any, *arrays: Array) -> Any:
+    def as_more_models(size: int, is_batched: list[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
         whole = (
             array if has_axis else jnp.broadcast_to(array, (size, *array.shape))
             for array, has_axis in zip(arrays, is_batched, strict=True)

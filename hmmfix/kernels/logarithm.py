@@ -1,7 +1,6 @@
 """A float64 logarithm that vectorises. On the CPU, JAX 0.10 calls the C library once for each number."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,5 +30,5 @@ def _log_double(x: Array) -> Array:
 
 
 @_log_double.defjvp
-def _log_double_jvp(primals: Any, tangents: Any) -> Any:
+def _log_double_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return _log_double(*primals), tangents[0] / primals[0]

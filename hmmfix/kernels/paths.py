@@ -1,12 +1,10 @@
 """Drawing or choosing one state a step: forward from the chain, or backward from a sweep."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from hmmfix.backend import on_cpu
 from hmmfix.kernels import fused
@@ -14,7 +12,7 @@ from hmmfix.kernels.moves import Moves
 from hmmfix.kernels.semirings import Scaled, Semiring, lookup
 from hmmfix.kernels.sweep import step_numbers
 
-# Picking this few in turn is faster than XLA's selection, which takes one path at a time.
+# Picking this few in turn is faster than XLA's selection, which takes one row at a time.
 _FEW_PICKS = 4
 _MOST_MOVES = 1 << 27
 
@@ -37,14 +35,14 @@ def draw(cdfs: Float[Array, "rows k"], rows: Int[Array, "..."], uniform: Float[A
 
 
 def walk(
-    start: Float[Array, "paths d"], transition: Float[Array, "*steps d d"], uniform: Float[Array, "T paths"]
-) -> Int[Array, "T paths"]:
+    start: Float[Array, "rows d"], transition: Float[Array, "*steps d d"], uniform: Float[Array, "T rows"]
+) -> Int[Array, "T rows"]:
     """Sample the Markov chain."""
     d = start.shape[1]
     cdfs = cumulative(transition).reshape(-1, d)
     stride = d if transition.ndim == 3 else 0
 
-    def advance(carry: Any, uniform: Array) -> Any:
+    def advance(carry: tuple[Array, Array], uniform: Array) -> tuple[PyTree, Array]:
         offset, state = carry
         state = draw(cdfs, offset + state, uniform)
         return (offset + stride, state), state
@@ -64,17 +62,15 @@ def _states(semiring: Semiring, scores: Array) -> Array:
     return lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim + semiring.state_axis)
 
 
-def _first_best(semiring: Semiring, scores: Array) -> Int[Array, " paths"]:
+def _first_best(semiring: Semiring, scores: Array) -> Int[Array, " rows"]:
     # Two plain reductions vectorise on the CPU, where argmax's paired reduction does not.
     states = _states(semiring, scores)
     best = jnp.where(scores == semiring.spread(semiring.largest(scores)), states, jnp.iinfo(jnp.int32).max)
     return jnp.min(best, semiring.state_axis)
 
 
-def top(
-    semiring: Semiring, scores: Array, count: int
-) -> tuple[Float[Array, "paths k"], Int[Array, "paths k"]]:
-    """Return each path's `count` largest scores, none of them negative, and where they are."""
+def top(semiring: Semiring, scores: Array, count: int) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
+    """Return each row's `count` largest scores, none of them negative, and where they are."""
     if count > _FEW_PICKS:
         return lax.top_k(semiring.arrange(scores), count)
     places, found = _states(semiring, scores), []
@@ -84,11 +80,11 @@ def top(
     return jnp.stack([score for score, _ in found], 1), jnp.stack([place for _, place in found], 1)
 
 
-def _draw_one(semiring: Semiring, scores: Array, uniform: Array) -> Int[Array, " paths"]:
+def _draw_one(semiring: Semiring, scores: Array, uniform: Array) -> Int[Array, " rows"]:
     """Pick the last state of positive weight that starts at or below the draw, so never one of weight 0."""
     weights = semiring.to_probability(semiring.divide(scores, semiring.spread(semiring.largest(scores))))
     weights = weights.astype(uniform.dtype)  # In float32, a weight of 1e-8 would vanish from the sums.
-    plain, d = Scaled(uniform.dtype, semiring.paths_last), scores.shape[semiring.state_axis]
+    plain, d = Scaled(uniform.dtype, semiring.rows_last), scores.shape[semiring.state_axis]
     starts = plain.mixer(jnp.asarray(np.tri(d, k=-1, dtype=weights.dtype).T))(weights)
     is_reached = (starts <= plain.spread(uniform * plain.total(weights))) & (weights > 0)
     return plain.largest(jnp.where(is_reached, _states(semiring, scores), 0))
@@ -97,10 +93,10 @@ def _draw_one(semiring: Semiring, scores: Array, uniform: Array) -> Int[Array, "
 def trace_back(
     moves: Moves,
     filtered: Array,
-    lengths: Int[Array, " paths"],
-    following: Int[Array, " paths"],
-    uniform: Float[Array, "T paths"] | None = None,
-) -> Int[Array, "T paths"]:
+    lengths: Int[Array, " rows"],
+    following: Int[Array, " rows"],
+    uniform: Float[Array, "T rows"] | None = None,
+) -> Int[Array, "T rows"]:
     """Pick each state from `filtered[t] * A[:, next state]`: the best one, or a draw if given `uniform`.
 
     Recomputing this one column is cheaper than storing back-pointers. `following` is the state one
@@ -109,7 +105,7 @@ def trace_back(
     semiring = moves.semiring
     d = filtered.shape[semiring.state_axis]
 
-    def retreat(later: Array, step: Any) -> Any:
+    def retreat(later: Array, step: PyTree) -> tuple[Array, Array]:
         t, filtered, uniform = step
         into = moves.into(t, jnp.clip(later, 0, d - 1))
         scores = semiring.times(filtered, jnp.where(semiring.spread(later >= 0), into, semiring.one))
@@ -120,9 +116,8 @@ def trace_back(
     def by_kernel() -> Array:
         transposed = moves.after(jnp.int32(0))[0].T
         given = (transposed, following, filtered, lengths if uniform is None else uniform, lengths)
-        return fused.run("trace_back", semiring, given, [jax.ShapeDtypeStruct(filtered.shape[:2], "int32")])[
-            0
-        ]
+        path = jax.ShapeDtypeStruct(filtered.shape[:2], "int32")
+        return fused.run("trace_back", semiring, given, [path])[0]
 
     steps = (step_numbers(filtered), filtered, uniform)
     return fused.choose(semiring, by_kernel, lambda: lax.scan(retreat, following, steps, reverse=True)[1])

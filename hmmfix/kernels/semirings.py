@@ -1,6 +1,6 @@
 """The arithmetics that one forward and one backward recursion run in.
 
-Beliefs are `[paths, d]`, or `[d, paths]` when the paths fill vector registers better than the states.
+Beliefs are `[rows, d]`, or `[d, rows]` when the rows fill vector registers better than the states.
 A semiring hides both that layout and whether numbers are probabilities or their logarithms.
 """
 
@@ -8,12 +8,13 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from hmmfix.backend import on_cpu
@@ -23,8 +24,9 @@ from hmmfix.sizes import pad_axes
 
 # Up to this many states, a matrix product is faster written out term by term.
 _FEW_STATES = 6
-# Up to this many rows, choosing among them is faster than a gather across the paths.
-_FEW_ROWS = 8
+# For a table this short, selecting among its entries is faster than a gather along the batch axis.
+_SHORT_TABLE = 8
+# From this many rows on, the batch axis fills the vector registers.
 MANY_PATHS = 32
 # Past this, float32's spacing between log-densities would show in the beliefs.
 COARSE_LOG_DENSITY = 64.0
@@ -32,7 +34,7 @@ COARSE_LOG_DENSITY = 64.0
 Mixer = Callable[[Array], Array]
 
 
-def einsum(spec: str, *operands: Any) -> Array:
+def einsum(spec: str, *operands: ArrayLike) -> Array:
     """`jnp.einsum` at full precision, unless `jax.default_matmul_precision` opts for less in float32."""
     is_opted = jax.default_matmul_precision.value and jnp.result_type(*operands) != np.float64
     return jnp.einsum(spec, *operands, precision=None if is_opted else lax.Precision.HIGHEST)
@@ -58,8 +60,8 @@ def lookup(table: Array, index: Array, axis: int = 0) -> Array:
 class Semiring(ABC):
     """Sums and products of beliefs."""
 
-    dtype: Any
-    paths_last: bool = False
+    dtype: np.dtype
+    rows_last: bool = False
     guarded: bool = False
     fused: bool = False  # Whether the recurrences run as GPU kernels, which have no derivative.
     zero: ClassVar[float]
@@ -67,28 +69,28 @@ class Semiring(ABC):
     # From this many states on, they fill the registers well enough, and a gather moves whole rows.
     many_states: ClassVar[int] = 64
 
-    def laid_out(self, states: int, paths: int) -> Self:
+    def laid_out(self, states: int, rows: int) -> Self:
         """Return this semiring in the layout that is faster for beliefs of this size."""
-        is_wide = paths >= MANY_PATHS and states < self.many_states
-        return replace(self, paths_last=not self.fused and (states <= _FEW_STATES or is_wide))
+        is_wide = rows >= MANY_PATHS and states < self.many_states
+        return replace(self, rows_last=not self.fused and (states <= _FEW_STATES or is_wide))
 
     @property
     def state_axis(self) -> int:
-        return -2 if self.paths_last else -1
+        return -2 if self.rows_last else -1
 
     def arrange(self, beliefs: Array) -> Array:
-        """Turn `[..., paths, d]` into this semiring's layout, or back."""
-        return jnp.swapaxes(beliefs, -1, -2) if self.paths_last else beliefs
+        """Turn `[..., rows, d]` into this semiring's layout, or back."""
+        return jnp.swapaxes(beliefs, -1, -2) if self.rows_last else beliefs
 
-    def spread(self, per_path: Array) -> Array:
-        """Give one number a path the shape that broadcasts over states."""
-        return jnp.expand_dims(per_path, self.state_axis)
+    def spread(self, per_row: Array) -> Array:
+        """Give one number a row the shape that broadcasts over states."""
+        return jnp.expand_dims(per_row, self.state_axis)
 
     def rows(self, table: Array, index: Array) -> Array:
         """Return `table[index]` in this semiring's layout."""
-        if not self.paths_last:
+        if not self.rows_last:
             return lookup(table, index)
-        if len(table) > _FEW_ROWS:
+        if len(table) > _SHORT_TABLE:
             return lookup(table.T, index, axis=1)
         return self._choose(table, index)
 
@@ -187,11 +189,11 @@ class Scaled(Semiring):
         return jnp.sum(beliefs, self.state_axis)
 
     def mixer(self, matrix: Array) -> Mixer:
-        if self.paths_last and len(matrix) <= _FEW_STATES:
+        if self.rows_last and len(matrix) <= _FEW_STATES:
             return lambda beliefs: functools.reduce(jnp.add, _terms(self, beliefs, matrix))
         # The barrier keeps XLA from folding a transpose into the product, which would halve its speed.
         operand = lax.optimization_barrier(self.arrange(matrix))
-        if self.paths_last:
+        if self.rows_last:
             return lambda beliefs: einsum("ji,in->jn", operand, beliefs)
         return lambda beliefs: einsum("ni,ij->nj", beliefs, operand)
 
@@ -247,7 +249,7 @@ class LogSum(Logarithmic):
     def mixer(self, matrix: Array) -> Mixer:
         @jax.checkpoint  # Otherwise a gradient would store d^2 numbers a step.
         def mixed(beliefs: Array, matrix: Array) -> Array:
-            if self.paths_last:
+            if self.rows_last:
                 return log_sum(beliefs[:, None, :] + matrix[:, :, None], 0)
             return log_sum(beliefs[:, :, None] + matrix[None], 1)
 
@@ -270,7 +272,7 @@ class MaxPlus(Logarithmic):
         return self.largest(beliefs)
 
     def mixer(self, matrix: Array) -> Mixer:
-        if self.paths_last:
+        if self.rows_last:
             return lambda beliefs: functools.reduce(_larger, _terms(self, beliefs, matrix))
         return lambda beliefs: jnp.max(beliefs[:, :, None] + matrix[None], axis=1)
 

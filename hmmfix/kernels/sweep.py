@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from hmmfix.kernels import fused
 from hmmfix.kernels.moves import Moves
@@ -24,8 +24,8 @@ class Evidence(NamedTuple):
     """One step's likelihood of each state, which is `likelihood * exp(log_scale)`."""
 
     likelihood: Array
-    log_scale: Float[Array, " paths"] | float
-    observed: Bool[Array, " paths"]
+    log_scale: Float[Array, " rows"] | float
+    observed: Bool[Array, " rows"]
 
 
 class Chain(NamedTuple):
@@ -39,22 +39,25 @@ class Chain(NamedTuple):
         return self.moves.semiring
 
 
-class Step(NamedTuple):
+class FilterStep(NamedTuple):
     """What the sweep knows after one observation, for `keep` to choose from."""
 
     filtered: Array
     predicted: Array
-    log_likelihood: Float[Array, " paths"]
-    active: Bool[Array, " paths"]  # Whether the step lies within the path's length.
+    log_likelihood: Float[Array, " rows"]
+    active: Bool[Array, " rows"]  # Whether the step lies within the row's length.
+
+
+Keep = Callable[[FilterStep], PyTree]
 
 
 class Swept(NamedTuple):
-    """A path's `log_likelihood` is NaN if this semiring could not vouch for it."""
+    """A row's `log_likelihood` is NaN if this semiring could not vouch for it."""
 
-    log_likelihood: Float[Array, " paths"]
+    log_likelihood: Float[Array, " rows"]
     predicted: Array
     filtered: Array | None
-    kept: Any
+    kept: PyTree
 
 
 class _Flushed(NamedTuple):
@@ -77,7 +80,7 @@ class _Flushed(NamedTuple):
         filtered = (self.bound * likelihood + fresh) / evidence
         return _Flushed(mix(filtered) + fresh, jnp.maximum(self.peak, filtered))
 
-    def is_harmless(self, semiring: Scaled, end: Array, negligible: float) -> Bool[Array, " paths"]:
+    def is_harmless(self, semiring: Scaled, end: Array, negligible: float) -> Bool[Array, " rows"]:
         rounding, unit = float(np.finfo(semiring.dtype).eps), semiring.tiny**0.5
         at_end = jnp.all(self.bound <= end * (rounding / unit) + negligible / unit, semiring.state_axis)
         return at_end & (semiring.total(self.peak) <= rounding / unit)
@@ -99,13 +102,13 @@ def sweep(
     chain: Chain,
     start: Array,
     obs: Array,
-    lengths: Int[Array, " paths"],
-    keep: Callable[[Step], Any] = lambda step: None,
+    lengths: Int[Array, " rows"],
+    keep: Keep = lambda step: None,
     resumable: bool = False,
 ) -> Swept:
-    """Run `nu <- (nu * e / p) @ A` from `start` over `obs[T, paths, ...]`, stacking what `keep` picks.
+    """Run `nu <- (nu * e / p) @ A` from `start` over `obs[T, rows, ...]`, stacking what `keep` picks.
 
-    With `resumable`, the final beliefs are those at each path's own length, and even the smallest
+    With `resumable`, the final beliefs are those at each row's own length, and even the smallest
     of them are right in relative terms, as they must be if later evidence is to revive a state.
     """
     given = (chain, start, obs, lengths, keep, resumable)
@@ -116,10 +119,12 @@ def sweep(
     return swept._replace(log_likelihood=jnp.where(harmless, swept.log_likelihood, jnp.nan))
 
 
-def _by_scan(chain: Chain, start: Array, obs: Array, lengths: Array, keep: Any, resumable: bool) -> Any:
+def _by_scan(
+    chain: Chain, start: Array, obs: Array, lengths: Array, keep: Keep, resumable: bool
+) -> tuple[Swept, PyTree]:
     semiring, guard = chain.semiring, _guard(chain.semiring)
 
-    def advance(carry: Any, step: Any) -> Any:
+    def advance(carry: PyTree, step: tuple[Array, Array]) -> PyTree:
         (total, before), (t, x) = carry, step
         nu, flushed, _ = before
         mix, evidence = functools.partial(chain.moves.forward, t), chain.evidence(x)
@@ -135,26 +140,28 @@ def _by_scan(chain: Chain, start: Array, obs: Array, lengths: Array, keep: Any, 
         if resumable:
             active = semiring.spread(t < lengths)
             after = jax.tree.map(lambda new, old: jnp.where(active, new, old), after, before)
-        return (total + log_p, after), keep(Step(filtered, predicted, log_p, t < lengths))
+        return (total + log_p, after), keep(FilterStep(filtered, predicted, log_p, t < lengths))
 
     unharmed = _Flushed(*[jnp.full_like(start, _Flushed.at_start(guard))] * 2) if guard else None
-    carry: Any = (jnp.zeros(len(lengths), jnp.float64), (start, unharmed, start if resumable else None))
+    carry: PyTree = (jnp.zeros(len(lengths), jnp.float64), (start, unharmed, start if resumable else None))
     (total, (end, flushed, last)), kept = lax.scan(advance, carry, (step_numbers(obs), obs))
     return Swept(total, end, last, kept), flushed
 
 
-def _by_kernel(chain: Chain, start: Array, obs: Array, lengths: Array, keep: Any, resumable: bool) -> Any:
+def _by_kernel(
+    chain: Chain, start: Array, obs: Array, lengths: Array, keep: Keep, resumable: bool
+) -> tuple[Swept, PyTree]:
     """Leave only the recurrence to the kernel, and do the rest for all steps at once."""
-    semiring, guard, (steps, paths) = chain.semiring, _guard(chain.semiring), obs.shape[:2]
+    semiring, guard, (steps, rows) = chain.semiring, _guard(chain.semiring), obs.shape[:2]
     evidence = jax.tree.map(
-        lambda part: part.reshape(steps, paths, *part.shape[1:]) if jnp.ndim(part) else part,
+        lambda part: part.reshape(steps, rows, *part.shape[1:]) if jnp.ndim(part) else part,
         chain.evidence(lax.collapse(obs, 0, 2)),
     )
     likelihood, stops = evidence.likelihood, lengths if resumable else jnp.full_like(lengths, steps)
     filtered, predicted, p, *flushed = fused.run(
         "forward",
         semiring,
-        (chain.moves.matrix, start, likelihood, stops),
+        (chain.moves.after(jnp.int32(0))[0], start, likelihood, stops),
         (likelihood, likelihood, likelihood[..., 0], start, start),
         BOUND=_Flushed.at_start(guard) if guard else 0,
         FRESH=_Flushed.each_product(guard, start.shape[1]) if guard else 0,
@@ -163,9 +170,9 @@ def _by_kernel(chain: Chain, start: Array, obs: Array, lengths: Array, keep: Any
     log_p = _log_of(semiring, p, evidence, active)
 
     def at_length(beliefs: Array) -> Array:
-        reached = beliefs[jnp.clip(lengths - 1, 0, steps - 1), jnp.arange(paths)]
+        reached = beliefs[jnp.clip(lengths - 1, 0, steps - 1), jnp.arange(rows)]
         return jnp.where(lengths[:, None] > 0, reached, start)
 
     end, last = (at_length(predicted), at_length(filtered)) if resumable else (predicted[-1], None)
-    kept = jax.vmap(keep)(Step(filtered, predicted, log_p, active))
+    kept = jax.vmap(keep)(FilterStep(filtered, predicted, log_p, active))
     return Swept(log_p.sum(0), end, last, kept), _Flushed(*flushed) if guard else None

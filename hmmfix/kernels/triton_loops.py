@@ -1,7 +1,7 @@
 # mypy: ignore-errors
 """The three recurrences as Triton programs, which keep the belief on chip for the whole loop.
 
-Arrays are `[models, T, paths, D]`. A program runs `PATHS` paths of one model, with the states padded to
+Arrays are `[models, T, rows, D]`. A program runs `ROWS` rows of one model, with the states padded to
 `WIDTH`. `SUM` names the semiring: "plain" for probabilities, "log" or "max" for their logarithms.
 """
 
@@ -57,79 +57,79 @@ def _load_matrix(matrices, SUM: tl.constexpr, D: tl.constexpr, WIDTH: tl.constex
 
 
 @triton.jit
-def _places(paths, D: tl.constexpr, WIDTH: tl.constexpr, PATHS: tl.constexpr):
-    """Return the model's number, and this program's paths and cells within a step, each with its mask."""
-    path, state = tl.program_id(0) * PATHS + tl.arange(0, PATHS), tl.arange(0, WIDTH)[None, :]
-    is_cell = (path < paths)[:, None] & (state < D)
-    return tl.program_id(1).to(tl.int64), path, path < paths, path[:, None] * D + state, is_cell
+def _places(rows, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr):
+    """Return the model's number, and this program's rows and cells within a step, each with its mask."""
+    row, state = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    is_cell = (row < rows)[:, None] & (state < D)
+    return tl.program_id(1).to(tl.int64), row, row < rows, row[:, None] * D + state, is_cell
 
 
 @triton.jit
 def forward(
-    matrices, starts, likelihoods, stops, steps, paths, filtered_out, predicted_out, totals_out, bounds_out,
+    matrices, starts, likelihoods, stops, steps, rows, filtered_out, predicted_out, totals_out, bounds_out,
     peaks_out, SUM: tl.constexpr, TINY: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
-    PATHS: tl.constexpr, AHEAD: tl.constexpr, BOUND: tl.constexpr, FRESH: tl.constexpr,
+    ROWS: tl.constexpr, AHEAD: tl.constexpr, BOUND: tl.constexpr, FRESH: tl.constexpr,
 ):  # fmt: skip
     """The sweep. If `BOUND` is not 0, the guard's bound starts there and is carried up to `stops`."""
-    model, path, is_path, cell, is_cell = _places(paths, D, WIDTH, PATHS)
+    model, row, is_row, cell, is_cell = _places(rows, D, WIDTH, ROWS)
     matrix = _load_matrix(matrices, SUM, D, WIDTH)
-    stop = tl.load(stops + model * paths + path, is_path, 0)[:, None]
-    belief = tl.load(starts + model * paths * D + cell, is_cell, _zero(SUM))
-    bound = tl.full((PATHS, WIDTH), BOUND, belief.dtype)
+    stop = tl.load(stops + model * rows + row, is_row, 0)[:, None]
+    belief = tl.load(starts + model * rows * D + cell, is_cell, _zero(SUM))
+    bound = tl.full((ROWS, WIDTH), BOUND, belief.dtype)
     peak = bound
     for t in tl.range(steps, num_stages=AHEAD):
-        row = (model * steps + t) * paths
-        likelihood = tl.load(likelihoods + row * D + cell, is_cell, 0.0)
+        at = (model * steps + t) * rows
+        likelihood = tl.load(likelihoods + at * D + cell, is_cell, 0.0)
         joint = _times(belief, likelihood, SUM)
         total = _total(joint, SUM)
         filtered = _divide(joint, total[:, None], SUM, TINY)
         belief = _mix(filtered, matrix, SUM)
-        tl.store(filtered_out + row * D + cell, filtered, is_cell)
-        tl.store(predicted_out + row * D + cell, belief, is_cell)
-        tl.store(totals_out + row + path, total, is_path)
+        tl.store(filtered_out + at * D + cell, filtered, is_cell)
+        tl.store(predicted_out + at * D + cell, belief, is_cell)
+        tl.store(totals_out + at + row, total, is_row)
         if BOUND != 0:
             dropped = (bound * likelihood + FRESH) / total[:, None]
             bound = tl.where(t < stop, _mix(dropped, matrix, SUM) + FRESH, bound)
             peak = tl.where(t < stop, tl.maximum(peak, dropped, tl.PropagateNan.ALL), peak)
-    tl.store(bounds_out + model * paths * D + cell, bound, is_cell)
-    tl.store(peaks_out + model * paths * D + cell, peak, is_cell)
+    tl.store(bounds_out + model * rows * D + cell, bound, is_cell)
+    tl.store(peaks_out + model * rows * D + cell, peak, is_cell)
 
 
 @triton.jit
 def backward(
-    transposes, following, filtered_in, predicted_in, last_steps, steps, paths, smoothed_out, ratios_out,
-    SUM: tl.constexpr, TINY: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, PATHS: tl.constexpr,
+    transposes, following, filtered_in, predicted_in, last_steps, steps, rows, smoothed_out, ratios_out,
+    SUM: tl.constexpr, TINY: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
     AHEAD: tl.constexpr,
 ):  # fmt: skip
-    model, path, is_path, cell, is_cell = _places(paths, D, WIDTH, PATHS)
+    model, row, is_row, cell, is_cell = _places(rows, D, WIDTH, ROWS)
     matrix = _load_matrix(transposes, SUM, D, WIDTH)
-    last_step = tl.load(last_steps + model * paths + path, is_path, -1)[:, None]
-    smoothed = tl.load(following + model * paths * D + cell, is_cell, _zero(SUM))
+    last_step = tl.load(last_steps + model * rows + row, is_row, -1)[:, None]
+    smoothed = tl.load(following + model * rows * D + cell, is_cell, _zero(SUM))
     for back in tl.range(steps, num_stages=AHEAD):
         t = steps - 1 - back
-        row = (model * steps + t) * paths
-        filtered = tl.where(is_cell, tl.load(filtered_in + row * D + cell, is_cell, 0.0), _zero(SUM))
-        ratio = _divide(smoothed, tl.load(predicted_in + row * D + cell, is_cell, 0.0), SUM, TINY)
+        at = (model * steps + t) * rows
+        filtered = tl.where(is_cell, tl.load(filtered_in + at * D + cell, is_cell, 0.0), _zero(SUM))
+        ratio = _divide(smoothed, tl.load(predicted_in + at * D + cell, is_cell, 0.0), SUM, TINY)
         joint = tl.where(t == last_step, filtered, _times(filtered, _mix(ratio, matrix, SUM), SUM))
         smoothed = _divide(joint, _total(joint, SUM)[:, None], SUM, TINY)
-        tl.store(smoothed_out + row * D + cell, smoothed, is_cell)
-        tl.store(ratios_out + row * D + cell, ratio, is_cell)
+        tl.store(smoothed_out + at * D + cell, smoothed, is_cell)
+        tl.store(ratios_out + at * D + cell, ratio, is_cell)
 
 
 @triton.jit
 def trace_back(
-    transposes, following, filtered_in, uniforms, lengths, steps, paths, states_out, SUM: tl.constexpr,
-    TINY: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, PATHS: tl.constexpr, AHEAD: tl.constexpr,
+    transposes, following, filtered_in, uniforms, lengths, steps, rows, states_out, SUM: tl.constexpr,
+    TINY: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
     """Pick each state given the next: the best one in the semiring of maxima, and a draw in the others."""
-    model, path, is_path, cell, is_cell = _places(paths, D, WIDTH, PATHS)
+    model, row, is_row, cell, is_cell = _places(rows, D, WIDTH, ROWS)
     states = tl.arange(0, WIDTH)[None, :]
-    length = tl.load(lengths + model * paths + path, is_path, 0)
-    state = tl.load(following + model * paths + path, is_path, -1)
+    length = tl.load(lengths + model * rows + row, is_row, 0)
+    state = tl.load(following + model * rows + row, is_row, -1)
     for back in tl.range(steps, num_stages=AHEAD):
         t = steps - 1 - back
-        row = (model * steps + t) * paths
-        filtered = tl.load(filtered_in + row * D + cell, is_cell, 0.0)
+        at = (model * steps + t) * rows
+        filtered = tl.load(filtered_in + at * D + cell, is_cell, 0.0)
         later = state[:, None]
         into = tl.load(transposes + (model * D + later) * D + states, is_cell & (later >= 0), 0.0)
         scores = tl.where(is_cell, tl.where(later >= 0, _times(filtered, into, SUM), filtered), _zero(SUM))
@@ -140,8 +140,8 @@ def trace_back(
             if SUM == "log":
                 weights = tl.exp(weights)
             weights = weights.to(tl.float64)
-            drawn = tl.load(uniforms + row + path, is_path, 0.0) * tl.sum(weights, 1)
+            drawn = tl.load(uniforms + at + row, is_row, 0.0) * tl.sum(weights, 1)
             is_reached = (tl.cumsum(weights, 1) - weights <= drawn[:, None]) & (weights > 0)
             state = tl.max(tl.where(is_reached, states, 0), 1)
         state = tl.where(t < length, state, -1)
-        tl.store(states_out + row + path, state, is_path)
+        tl.store(states_out + at + row, state, is_row)
