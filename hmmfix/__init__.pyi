@@ -1,4 +1,5 @@
 from . import dual as dual
+from . import frames as frames
 from . import gpt as gpt
 from . import plots as plots
 from . import probes as probes

@@ -1,5 +1,6 @@
 """The verbs of inference. Each takes one sequence, a padded batch with `lengths`, or a list of sequences."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -77,7 +78,7 @@ class TopSymbols(NamedTuple):
 
 
 def log_likelihood(
-    model: HMM,
+    model: HMM | Sequence[HMM],
     obs: Any,
     lengths: Any = None,
     *,
@@ -87,11 +88,29 @@ def log_likelihood(
 ) -> Any:
     """Return log P(obs) for each sequence; with `per_step`, its terms log P(obs[t] given obs[:t]).
 
+    A list of models gives one more axis, the first: `[models, sequences]`.
+
     >>> model = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], [[0.8, 0.2], [0.3, 0.7]])
     >>> print(f"{log_likelihood(model, [0, -1, 1]):.4f}")
     -1.6425
     """
-    batch = engine.read(model, obs, lengths, covariates, transition_covariates)
+    given = (obs, lengths, covariates, transition_covariates)
+    if not isinstance(model, list | tuple):
+        return _score(model, engine.read(model, *given), per_step)
+    if not model:
+        raise ValueError("the list of models is empty")
+    scores, batches = [], {}
+    for each in model:
+        engine.check_model(each)
+        # Models of one structure, labels included, read the observations alike.
+        form = jax.tree.structure(each), each.emission.event_shape, each.num_states, each.dynamics.num_moves
+        if form not in batches:
+            batches[form] = engine.read(each, *given)
+        scores.append(_score(each, batches[form], per_step))
+    return jax.tree.map(lambda *parts: (jnp if isinstance(parts[0], jax.Array) else np).stack(parts), *scores)
+
+
+def _score(model: Any, batch: Batch, per_step: bool) -> Any:
     if per_step:
         return engine.run(verbs.ScoreSteps(), model, batch).by_step
     return engine.run(verbs.Score(), model, batch).log_likelihood

@@ -1,6 +1,7 @@
 """The hidden Markov model."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -21,14 +22,19 @@ class HMM(Frozen):
 
     `transition[i, j]` is the probability of moving from i to j. Given as `[steps, d, d]`, matrix t leads
     from the state behind `obs[t]` to the next. It may also be a `Transition`, which `dynamics` holds in any
-    case. A bare `[d, V]` matrix as `emission` means `Categorical`.
+    case. A bare `[d, V]` matrix as `emission` means `Categorical`. `state_names` head the columns of frames
+    and of the command line's tables.
     """
 
+    static = ("state_names",)
+    state_names: tuple[str, ...] | None = None
     initial_law: Probabilities
     dynamics: Transition
     emission: Emission
 
-    def __init__(self, initial: Any, transition: Any, emission: Any) -> None:
+    def __init__(
+        self, initial: Any, transition: Any, emission: Any, *, state_names: Iterable[str] | None = None
+    ) -> None:
         initial = parameters.as_real("initial", initial)
         if initial.ndim != 1:
             raise ValueError(f"initial must have shape [states], not {initial.shape}")
@@ -38,6 +44,10 @@ class HMM(Frozen):
             if part.num_states != d:
                 raise ValueError(f"initial has {d} states, but {name} has {part.num_states}")
         self.initial_law = Probabilities.of("initial", initial)
+        if state_names is not None:
+            self.state_names = names = tuple(state_names)
+            if not (all(isinstance(name, str) for name in names) and len(set(names)) == len(names) == d):
+                raise ValueError(f"state_names must be {d} different strings, one for each state")
 
     def __repr__(self) -> str:
         return f"HMM(initial={self.initial!r}, transition={self.dynamics!r}, emission={self.emission!r})"
@@ -99,11 +109,14 @@ class HMM(Frozen):
             initial_law=self.initial_law.take(order),
             dynamics=self.dynamics.permuted(order),
             emission=self.emission.permuted(order),
+            state_names=self.state_names and tuple(self.state_names[state] for state in order),
         )
 
     def without_labels(self) -> "HMM":
         """Return the model as kernels see it."""
-        return self.memo("without labels", lambda: self.evolve(emission=self.emission.without_labels()))
+        return self.memo(
+            "without labels", lambda: self.evolve(emission=self.emission.without_labels(), state_names=None)
+        )
 
     def require_distributions(self) -> None:
         """Refuse a model that an optimiser has moved directly, since that bypasses the constructor."""
@@ -180,7 +193,7 @@ def from_unconstrained(params: Unconstrained) -> HMM:
         )
         params = jax.tree.unflatten(structure, restored)
     template = jax.tree.unflatten(params.structure, [0] * params.structure.num_leaves)
-    return HMM.assemble(
+    return template.evolve(
         initial_law=Probabilities.from_logits(jnp.asarray(params.initial)),
         dynamics=template.dynamics.from_unconstrained(params.transition),
         emission=template.emission.from_unconstrained(params.emission),

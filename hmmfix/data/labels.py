@@ -9,13 +9,21 @@ from hmmfix.data.arrays import as_array
 from hmmfix.data.batch import Batch
 
 
-def attach(batch: Batch, labels: Any, states: int, position: int) -> tuple[Batch, tuple[str, ...] | None]:
-    """Insert the labels as the column at `position`. If they are names, return those too, in order."""
+def attach(
+    batch: Batch, labels: Any, states: int, position: int, state_names: tuple[str, ...] | None = None
+) -> tuple[Batch, tuple[str, ...] | None]:
+    """Insert the labels as the column at `position`. If they are names, return those too, in order.
+
+    The order is that of a start's `state_names`, and otherwise the alphabet's.
+    """
     rows = [_array(row) for row in labels] if batch.form == "list" else [_array(labels)]
     known = set().union(*(row.ravel().tolist() for row in rows if row.dtype == object))
     names = None
     if any(isinstance(label, str) for label in known):
         names = tuple(sorted(str(label) for label in known - {None, MISSING} if label == label))
+        if state_names and (foreign := set(names) - set(state_names)):
+            raise ValueError(f"the label {min(foreign)!r} is none of the start's state names")
+        names = state_names or names
         if len(names) > states:
             raise ValueError(f"labels name {len(names)} states, but num_states is {states}")
         alphabet = Alphabet(names)

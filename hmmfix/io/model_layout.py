@@ -26,13 +26,17 @@ def describe(model: HMM) -> Layout:
         layout |= model.dynamics.matrix().to_layout("transition")
     else:
         layout["transition"] = _describe_part(model.dynamics)
-    return layout | {"emission": _describe_part(model.emission)}
+    layout["emission"] = _describe_part(model.emission)
+    return layout | ({"state_names": model.state_names} if model.state_names else {})
 
 
 def build(layout: Mapping[str, Any]) -> HMM:
     """Invert `describe`, with the constructors' checks. A bare matrix as emission is categorical."""
     require_keys(
-        layout, "model", ["initial", "transition", "emission"], ["log_initial", "log_transition", "alphabet"]
+        layout,
+        "model",
+        ["initial", "transition", "emission"],
+        ["log_initial", "log_transition", "alphabet", "state_names"],
     )
     transition, emission = layout["transition"], layout["emission"]
     if not isinstance(emission, Mapping):
@@ -44,7 +48,9 @@ def build(layout: Mapping[str, Any]) -> HMM:
     else:
         table = {key.replace("transition", "probs"): layout[key] for key in layout if "transition" in key}
         dynamics = as_transition(transition, len(np.atleast_1d(layout["initial"]))).from_layout(table)
-    model = HMM(layout["initial"], dynamics, _build_part(Emission, emission))
+    model = HMM(
+        layout["initial"], dynamics, _build_part(Emission, emission), state_names=layout.get("state_names")
+    )
     return model.evolve(initial_law=Probabilities.from_layout(layout, "initial"))
 
 

@@ -1,5 +1,6 @@
 """A fit's data and constraints, made ready once: checked, in standard units, labelled and cut up."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -65,12 +66,16 @@ class Problem:
     """
 
     def __init__(
-        self, obs: Any, lengths: Any, settings: Settings, restrict: Callable[[Batch], Batch] | None = None
+        self,
+        obs: Any,
+        lengths: Any,
+        settings: Settings,
+        restrict: Callable[[Batch], Batch] | None = None,
+        template: HMM | None = None,
     ) -> None:
         self.settings, self.num_states = settings, settings.num_states
-        obs, self.template = (
-            _template(obs, lengths, settings) if settings.start is None else (obs, settings.start)
-        )
+        template = settings.start or template
+        obs, self.template = (obs, template) if template else template_for(obs, lengths, settings)
         given = (settings.covariates, settings.transition_covariates)
         self.whole_batch = engine.read(self.template, obs, lengths, *given)._replace(wants_jax=False)
         self.batch = restrict(self.whole_batch) if restrict else self.whole_batch
@@ -146,7 +151,9 @@ class Problem:
 
     def _attach_labels(self) -> None:
         columns = math.prod(self.base.emission.event_shape)
-        self.data, self.state_names = labels.attach(self.data, self.settings.labels, self.num_states, columns)
+        self.data, self.state_names = labels.attach(
+            self.data, self.settings.labels, self.num_states, columns, self.template.state_names
+        )
         self.base = self.base.evolve(emission=self.with_labels(self.base.emission))
         self._frozen_in_base = self.frozen._replace(
             emission=frozenset(f"0.{n}" for n in self.frozen.emission)
@@ -317,7 +324,14 @@ class Problem:
             fitted = _rescaled(fitted, *self.units)
         fitted = self.frozen.restored(part.stored(fitted), template)
         fitted.emission.check()
-        return fitted
+        return fitted.evolve(state_names=self._all_state_names() or template.state_names)
+
+    def _all_state_names(self) -> tuple[str, ...] | None:
+        """The labels' names, and then numbers for any states that no label names."""
+        if (names := self.state_names) is None:
+            return None
+        numbers = (str(number) for number in itertools.count(len(names)) if str(number) not in names)
+        return (*names, *itertools.islice(numbers, self.num_states - len(names)))
 
     def _order(self, emission: Emission) -> np.ndarray:
         rng = np.random.default_rng(0)
@@ -326,7 +340,7 @@ class Problem:
         return np.lexsort(np.round(keys[::-1], 7)) if keys else np.arange(self.num_states)
 
 
-def _template(obs: Any, lengths: Any, settings: Settings) -> tuple[Any, HMM]:
+def template_for(obs: Any, lengths: Any, settings: Settings) -> tuple[Any, HMM]:
     """Return `obs` as the model will read it, and a model whose shape fits it."""
     asked, given, d = settings.emission, settings.alphabet, settings.num_states
     if asked == "auto" and (given is not None or settings.unknown is not None) and not is_table(obs):
