@@ -21,6 +21,7 @@ from .emissions.gamma import Gamma as Gamma
 from .emissions.gaussian import Gaussian as Gaussian
 from .emissions.log_likelihoods import LogLikelihoods as LogLikelihoods
 from .emissions.mixture import GaussianMixture as GaussianMixture
+from .emissions.negative_binomial import NegativeBinomial as NegativeBinomial
 from .emissions.poisson import Poisson as Poisson
 from .forecasting import forecast as forecast
 from .forecasting import stationary as stationary

@@ -18,6 +18,7 @@ class Constraint(NamedTuple):
 
 REAL = Constraint("it must be finite", np.isfinite, jnp.asarray, jnp.asarray)
 POSITIVE = Constraint("it must be positive", lambda values: values > 0, jnp.log, jnp.exp)
+CORRELATION = Constraint("it must lie between -1 and 1", lambda r: abs(r) < 1, jnp.arctanh, jnp.tanh)
 PROBABILITY = Constraint(
     "it must lie between 0 and 1", lambda p: (p > 0) & (p < 1), jax.scipy.special.logit, jax.nn.sigmoid
 )

@@ -41,3 +41,10 @@ def step(params: PyTree, expansion: Expansion, is_frozen: PyTree | None = None) 
     lengths = jnp.where(is_curved, slopes / jnp.where(is_curved, sizes, 1), 0)
     trust = jnp.sqrt(expansion.weight / jnp.maximum(lengths @ slopes, expansion.weight + 1e-30))
     return unflatten(flat + (trust * unit * (directions @ lengths)).astype(flat.dtype))
+
+
+def step_in_logarithm(values: Array, slope: Array, curvature: Array) -> Array:
+    """Move each positive value uphill by at most a factor of e, given the derivatives by that value."""
+    bend = -values * (slope + values * curvature)
+    rise = values * slope
+    return values * jnp.exp(rise / jnp.maximum(jnp.maximum(bend, abs(rise)), 1e-300))

@@ -11,8 +11,9 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from hmmfix import newton
+from hmmfix import backend, newton
 from hmmfix.alphabet import Alphabet
+from hmmfix.emissions.laws import FromCdf, Law
 from hmmfix.part import Limits, Part
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ class Emission(Part):
     takes_pseudo_counts: ClassVar[bool] = False
     # Whether `maximise` finds the best of the other parameters given those in `limits.frozen`.
     m_step_can_freeze: ClassVar[bool] = False
+    # Whether the mean of `laws` is linear in the lags, so that forecast means need no simulation.
+    is_linear_in_lags: ClassVar[bool] = False
     # A value in the support. With it, `fit` checks the data before `from_weights` sees any.
     example: ClassVar[float | None] = None
 
@@ -60,9 +63,36 @@ class Emission(Part):
         """Draw an observation for each state."""
         raise ValueError(f"{type(self).__name__} emissions cannot be sampled")
 
-    def cdf(self, x: Array) -> Float[Array, "n d D"]:
-        """Return P(column <= its value in `x`) for each state and column; `x` is as `scorer` takes it."""
-        raise ValueError(f"{type(self).__name__} emissions define no `cdf`")
+    def laws(self, steps: np.ndarray) -> list[Law]:
+        """Return each column's law in each state, for residuals, forecasts and plots. Define this or `cdf`.
+
+        `steps[n, *step_shape]` gives what the laws may depend on: covariates, or a number of trials. In a
+        forecast, its observations are NaN.
+        """
+        if type(self).cdf is Emission.cdf:
+            raise ValueError(f"{type(self).__name__} emissions define neither `cdf` nor `laws`")
+        columns, rows = math.prod(self.event_shape), steps.reshape(len(steps), -1)
+        moments = self.moments() or (np.full((1, columns), np.nan),) * 2
+
+        def law(column: int) -> Law:
+            def cdf(x: np.ndarray) -> np.ndarray:
+                shape = np.broadcast_shapes(x.shape[:-1], (len(rows),))
+                at = np.broadcast_to(rows, (*shape, rows.shape[1])).astype(float)
+                at[..., column] = x[..., 0]
+                with backend.eagerly():
+                    found = np.asarray(self.cdf(jnp.asarray(at.reshape(-1, *self.step_shape))))
+                return found.reshape(*shape, self.num_states, columns)[..., column]
+
+            return FromCdf(cdf, (moments[0][:, column], moments[1][:, column]), self.is_discrete)
+
+        return [law(column) for column in range(columns)]
+
+    def cdf(self, x: ArrayLike) -> Float[np.ndarray, "n d *D"]:
+        """Return P(column <= its value in `x[n, *step_shape]`) in each state."""
+        steps = np.asarray(x, np.float64)
+        columns = zip(self.laws(steps), steps.reshape(len(steps), -1).T, strict=False)
+        found = [np.exp(law.log_tails(column[:, None]).lower) for law, column in columns]
+        return np.stack(found, -1).reshape(len(steps), self.num_states, *self.event_shape)
 
     def moments(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Return the mean and variance of each column in each state, `[d, D]`, if they are known."""

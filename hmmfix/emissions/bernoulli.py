@@ -8,9 +8,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
+from hmmfix.constraints import PROBABILITY
 from hmmfix.emissions.base import Scorer, Weights
 from hmmfix.emissions.columns import Counted, column_sums, not_whole_below, sum_over_columns, weighted_means
-from hmmfix.part import Layout, Limits, require_keys
+from hmmfix.emissions.laws import Law, Table
+from hmmfix.part import Estimate, Layout, Limits, require_keys
 from hmmfix.probabilities import Probabilities
 from hmmfix.pytree import is_traced
 
@@ -62,9 +64,16 @@ class Bernoulli(Counted):
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         return jax.random.bernoulli(key, self.probs[states]).astype(jnp.int32)
 
+    def laws(self, steps: np.ndarray) -> list[Law]:
+        return list(map(Table, self._probs.on_host().reshape(self.num_states, -1, 2).swapaxes(0, 1)))
+
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         outcomes = self._probs.on_host().reshape(self.num_states, -1, 2)
         return outcomes[..., 1], outcomes.prod(-1)
+
+    def estimates(self) -> dict[str, Estimate]:
+        by_column = (self.names,) if self.names else ()
+        return {"probs": Estimate(self._probs.linear()[..., 1], PROBABILITY, by_column)}
 
     def statistics(self, x: Array, weights: Weights) -> Float[Array, "d *D 2"]:
         return jnp.stack(column_sums(weights, x == 0, x == 1), -1).reshape(self._probs.values.shape)

@@ -12,11 +12,13 @@ from jaxtyping import Array, Bool, Float, Int
 from hmmfix import parameters
 from hmmfix.alphabet import MISSING, Alphabet
 from hmmfix.backend import on_cpu
+from hmmfix.constraints import PROBABILITY
 from hmmfix.emissions.base import Emission, Scorer, Weights
 from hmmfix.emissions.columns import not_whole_below
+from hmmfix.emissions.laws import Law, Table
 from hmmfix.kernels.paths import cumulative, draw
 from hmmfix.kernels.semirings import lookup, outer_sum
-from hmmfix.part import Layout, Limits, require_keys
+from hmmfix.part import Estimate, Layout, Limits, require_keys
 from hmmfix.probabilities import Probabilities
 
 _FEW_SYMBOLS = 128
@@ -76,9 +78,16 @@ class Categorical(Emission):
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         return draw(cumulative(self.probs), states, jax.random.uniform(key, states.shape, self.probs.dtype))
 
+    def laws(self, steps: np.ndarray) -> list[Law]:
+        return [Table(self._probs.on_host())]
+
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         probs, symbols = self._probs.on_host(), np.arange(self.num_symbols)[:, None]
         return probs @ symbols, probs @ symbols**2 - (probs @ symbols) ** 2
+
+    def estimates(self) -> dict[str, Estimate]:
+        labels = self.alphabet.labels if self.alphabet else tuple(map(str, range(self.num_symbols)))
+        return {"probs": Estimate(self._probs.linear(), PROBABILITY, (labels,))}
 
     def statistics(self, x: Int[Array, " n"], weights: Weights) -> Float[Array, "d V"]:
         """Return how often each state is expected to have emitted each symbol."""

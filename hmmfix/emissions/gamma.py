@@ -5,14 +5,16 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import digamma, gammaln, polygamma
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix.constraints import POSITIVE
+from hmmfix.emissions import stirling
 from hmmfix.emissions.base import Weights
 from hmmfix.emissions.columns import column_sums, weighted_means
+from hmmfix.emissions.laws import Law, SciPyLaw
 from hmmfix.emissions.univariate import Univariate
-from hmmfix.part import Limits
+from hmmfix.kernels import logarithm
+from hmmfix.part import Estimate, Limits
 
 # At this shape the deviation is a hundred-thousandth of the mean: the state has shrunk onto one value.
 _LARGEST_SHAPE = 1e10
@@ -32,16 +34,31 @@ class Gamma(Univariate):
     def log_prob(self, x: Array) -> Float[Array, "n d"]:
         shapes, rates = (array[None] for array in self.widened())
         x = x.astype(rates.dtype)[:, None]
-        return shapes * jnp.log(rates) - gammaln(shapes) + (shapes - 1) * jnp.log(x) - rates * x
+        # In terms of x / mean, nothing cancels at a large shape.
+        ratio, log_x = x * (rates / shapes), jnp.log(x)
+        log_ratio = jnp.where(
+            ratio > 1e-30, logarithm.log(jnp.maximum(ratio, 1e-30)), log_x + jnp.log(rates / shapes)
+        )
+        log_peak = jnp.log(shapes) / 2 - stirling.HALF_LOG_2PI - stirling.error(shapes)
+        return log_peak - log_x + shapes * (log_ratio - (ratio - 1))
 
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         shapes, rates = self.widened()
         drawn = jax.random.gamma(key, shapes[states], dtype=shapes.dtype) / rates[states]
         return jnp.maximum(drawn, jnp.finfo(drawn.dtype).tiny)  # A small shape underflows to 0.
 
+    def laws(self, steps: np.ndarray) -> list[Law]:
+        shapes, rates = self.on_host()
+        return [SciPyLaw("gamma", shapes, scale=1 / rates)]
+
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         shapes, rates = (array[:, None] for array in self.on_host())
         return shapes / rates, shapes / rates**2
+
+    def estimates(self) -> dict[str, Estimate]:
+        shapes, rates = self.widened()
+        moments = {"means": shapes / rates, "deviations": jnp.sqrt(shapes) / rates}
+        return {name: Estimate(values, POSITIVE) for name, values in moments.items()} | super().estimates()
 
     @classmethod
     def from_weights(cls, x: np.ndarray, weights: np.ndarray) -> Self:  # type: ignore[override]
@@ -58,12 +75,11 @@ class Gamma(Univariate):
 
         # Solve log(a) - digamma(a) = gap by Newton's method on 1 / a (Minka, 2002).
         def improve(_: int, shapes: Array) -> Array:
-            miss = jnp.log(shapes) - digamma(shapes) - gap
-            return 1 / (1 / shapes + miss / (shapes - shapes**2 * polygamma(1, shapes)))
+            found, slope = stirling.digamma_gap(shapes)
+            return 1 / (1 / shapes + (found - gap) / (shapes**2 * slope))
 
         rough = (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
-        # For a large shape the first guess is already exact, and Newton's terms would cancel.
-        shapes = jnp.where(rough > 1e3, rough, jax.lax.fori_loop(0, 4, improve, rough))
+        shapes = jax.lax.fori_loop(0, 4, improve, rough)
         return self.updated(weight > 0, shapes=shapes, rates=shapes * weight / total)
 
     def is_degenerate(self, visits: Array, atoms: Array, limits: Limits) -> Array:

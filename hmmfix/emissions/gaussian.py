@@ -12,12 +12,14 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
+from hmmfix.constraints import CORRELATION, POSITIVE
 from hmmfix.emissions.base import Emission, Scorer, Weights
 from hmmfix.emissions.columns import sum_over_columns, weighted_means
+from hmmfix.emissions.laws import Law, Normal
 from hmmfix.emissions.moments import OF_DIAGONAL, Moments, least_variance, of_columns, of_vectors
 from hmmfix.kernels.semirings import einsum
 from hmmfix.parameters import Reals
-from hmmfix.part import Limits, Units
+from hmmfix.part import Estimate, Limits, Units
 from hmmfix.probabilities import Role
 from hmmfix.pytree import is_traced
 
@@ -166,10 +168,31 @@ class Gaussian(Emission):
             noise = noise * jnp.sqrt(self.covariances_by_state)[states]
         return self._means.widened()[states] + noise
 
+    def laws(self, steps: np.ndarray) -> list[Law]:
+        means, variances = self.moments()
+        return list(map(Normal, means.T, np.sqrt(variances).T))
+
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         means, spread = self._means.on_host(), self._covariances.on_host()
         variances = np.broadcast_to(np.diagonal(spread, 0, -2, -1) if self.is_full else spread, means.shape)
         return means.reshape(len(means), -1), variances.reshape(len(means), -1)
+
+    def estimates(self) -> dict[str, Estimate]:
+        spread = self._covariances.widened()
+        variances = jnp.diagonal(spread, 0, -2, -1) if self.is_full else spread
+        deviations, by_column = jnp.sqrt(variances), (self.names,) if self.names else ()
+        found = {
+            "means": Estimate(self._means.widened(), labels=by_column),
+            "variances": Estimate(variances, POSITIVE, by_column),
+            "deviations": Estimate(deviations, POSITIVE, by_column),
+        }
+        if self.is_full and self.event_shape[0] > 1:
+            names = self.names or [f"column{index + 1}" for index in range(self.event_shape[0])]
+            first, second = np.triu_indices(len(names), 1)
+            pairs = tuple(f"{names[i]} & {names[j]}" for i, j in zip(first, second, strict=True))
+            correlations = spread[..., first, second] / (deviations[..., first] * deviations[..., second])
+            found["correlations"] = Estimate(correlations, CORRELATION, (pairs,))
+        return found
 
     def gradient(self, x: Array, weights: Weights) -> tuple[Self, Array | None]:
         if self.is_full:

@@ -13,6 +13,7 @@ from hmmfix import parameters
 from hmmfix.emissions.base import Emission, Scorer, Weights
 from hmmfix.emissions.categorical import Categorical
 from hmmfix.emissions.gaussian import Gaussian
+from hmmfix.emissions.laws import Law, Normal
 from hmmfix.kernels.semirings import log_sum
 from hmmfix.kmeans import k_means, nearest
 from hmmfix.part import Layout, Limits, Units, require_keys
@@ -82,6 +83,12 @@ class GaussianMixture(Emission):
         choice_key, noise_key = jax.random.split(key)
         chosen = states * self.choice.num_symbols + self.choice.sample(choice_key, states)
         return self.components.sample(noise_key, chosen)
+
+    def laws(self, steps: np.ndarray) -> list[Law]:
+        means, variances = (np.moveaxis(self._by_state(m), -1, 0) for m in self.components.moments())
+        with np.errstate(divide="ignore"):
+            log_weights = np.log(self.choice.table.on_host())
+        return [law.mixed(log_weights) for law in map(Normal, means, np.sqrt(variances))]
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         weights = self.choice.table.on_host()[..., None]

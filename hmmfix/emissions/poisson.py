@@ -9,11 +9,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
+from hmmfix.constraints import POSITIVE
 from hmmfix.emissions.base import Scorer, Weights
 from hmmfix.emissions.columns import Counted, column_sums, not_whole_below, sum_over_columns, weighted_means
+from hmmfix.emissions.laws import Law, SciPyLaw
 from hmmfix.kernels.semirings import lookup
 from hmmfix.parameters import Reals
-from hmmfix.part import Limits
+from hmmfix.part import Estimate, Limits
 from hmmfix.probabilities import ZERO_LOGIT, Role
 
 _LARGE_RATE = 1e4
@@ -66,9 +68,15 @@ class Poisson(Counted):
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         return draw_counts(key, self._rates.widened()[states])
 
+    def laws(self, steps: np.ndarray) -> list[Law]:
+        return [SciPyLaw("poisson", rates) for rates in self.moments()[0].T]
+
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         rates = self._rates.on_host().reshape(self.num_states, -1)
         return rates, rates
+
+    def estimates(self) -> dict[str, Estimate]:
+        return {"rates": Estimate(self._rates.widened(), POSITIVE, (self.names,) if self.names else ())}
 
     def statistics(self, x: Array, weights: Weights) -> tuple[Array, ...]:
         return column_sums(weights, ~jnp.isnan(x), x)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from hmmfix.alphabet import Alphabet
 from hmmfix.emissions.base import Emission, Scorer, Weights
+from hmmfix.emissions.laws import Law
 from hmmfix.part import Estimate, Layout, Limits, Regressors, Units, require_keys
 
 
@@ -88,11 +89,11 @@ class Product(Emission):
         drawn = [part.sample(key, states) for part, key in zip(self.parts, keys, strict=True)]
         return jnp.concatenate([x.reshape(*states.shape, -1).astype(float) for x in drawn], -1)
 
-    def cdf(self, x: Array) -> Array:
-        return jnp.concatenate([part.cdf(column) for part, column in self._blanked_columns(x)], -1)
+    def laws(self, steps: np.ndarray) -> list[Law]:
+        return [law for part, column in self.columns(steps) for law in part.laws(column)]
 
     def estimates(self) -> dict[str, Estimate]:
-        labels = self.names or [f"column{at.start + 1}" for _, at in self._places()]
+        labels = [self.names[at.start] if self.names else f"column{at.start + 1}" for _, at in self._places()]
         parts = zip(labels, self.parts, strict=False)
         return {f"{label}.{name}": each for label, part in parts for name, each in part.estimates().items()}
 

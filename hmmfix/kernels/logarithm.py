@@ -17,6 +17,14 @@ def log(x: Array) -> Array:
     return _log_double(x) if x.dtype == np.float64 else jnp.log(x)
 
 
+def log_ratio(top: Array, bottom: Array, difference: Array) -> Array:
+    """Return `log(top / bottom)`, to full relative precision also near 0, given `top - bottom` exactly."""
+    ratio = top / bottom
+    # Dropping the rounding error of the ratio would be log(1 + x) in place of log1p(x).
+    lost = jnp.where(abs(difference) < bottom / 2, difference / bottom - (ratio - 1), 0)
+    return log(ratio) + lax.stop_gradient(lost / ratio)
+
+
 @jax.custom_jvp
 def _log_double(x: Array) -> Array:
     bits = lax.bitcast_convert_type(x, jnp.int64)

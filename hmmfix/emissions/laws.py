@@ -1,0 +1,191 @@
+"""The law of one column in each state, for residuals, forecasts and plots. All of it is float64 NumPy.
+
+A law's parameters broadcast to `[steps, d]`, and so does the `x` of its methods, which may have more axes in
+front. Mixing over the states takes the last axis away.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+# Under this, a tail that was computed before its logarithm was taken has lost digits to underflow.
+_LEAST_LOG_TAIL = -690.0
+_SIGN_BIT = np.iinfo(np.int64).min
+
+
+class Tails(NamedTuple):
+    """log P(X <= x) and log P(X > x). Either would round to 0 where the other still has all its digits."""
+
+    lower: np.ndarray
+    upper: np.ndarray
+
+
+class Law:
+    has_atoms = False  # Whether some single values have positive probability.
+
+    def log_tails(self, x: np.ndarray) -> Tails:
+        raise NotImplementedError
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the variance, or NaN if they are not known."""
+        return np.array(np.nan), np.array(np.nan)
+
+    def mixed(self, log_weights: np.ndarray) -> "Law":
+        """Return the law if the last axis is drawn with these probabilities."""
+        return Mixture(self, log_weights)
+
+    def mass(self, edges: np.ndarray) -> np.ndarray:
+        """Return the probability between each of the edges on the first axis and the next."""
+        return np.diff(np.exp(self.log_tails(edges).lower), axis=0)
+
+    def quantile(self, levels: np.ndarray) -> np.ndarray:
+        """Return the least x with P(X <= x) >= level.
+
+        The bisection is over the floats in their order, so it ends exactly on a count or an atom.
+        """
+        mean, variance = self.moments()
+        # Cantelli's inequality brackets every quantile.
+        reach = np.sqrt(variance / np.minimum(levels, 1 - levels)) + 1e-9 * abs(mean) + 1e-300
+        with np.errstate(invalid="ignore"):
+            low = _ranks(np.nan_to_num(mean - reach, nan=-1e100).clip(-1e100, 1e100))
+            high = _ranks(np.nan_to_num(mean + reach, nan=1e100).clip(-1e100, 1e100))
+        for _ in range(64):
+            middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
+            lower, upper = self.log_tails(_floats(middle))
+            is_enough = np.where(levels <= 0.5, lower >= np.log(levels), upper <= np.log1p(-levels))
+            low, high = np.where(is_enough, low, middle), np.where(is_enough, middle, high)
+        found = _floats(high)
+        return np.where(np.isnan(lower), np.nan, np.where(abs(found) < 1e-300, 0, found))
+
+
+def _ranks(x: np.ndarray) -> np.ndarray:
+    """Number the floats in increasing order."""
+    bits = np.asarray(x, np.float64).view(np.int64)
+    return np.where(bits < 0, _SIGN_BIT - bits, bits)
+
+
+def _floats(ranks: np.ndarray) -> np.ndarray:
+    return np.where(ranks < 0, _SIGN_BIT - ranks, ranks).view(np.float64)
+
+
+class SciPyLaw(Law):
+    """A distribution of `scipy.stats`, by its name and its arguments there."""
+
+    def __init__(self, name: str, *shapes: ArrayLike, **location_and_scale: ArrayLike) -> None:
+        from scipy import stats  # Importing it takes as long as a small fit.
+
+        self.family, self.shapes, self.keywords = getattr(stats, name), shapes, location_and_scale
+        self.has_atoms = isinstance(self.family, stats.rv_discrete)
+
+    def _call(self, method: str, x: np.ndarray) -> np.ndarray:
+        return getattr(self.family, method)(x, *self.shapes, **self.keywords)
+
+    def log_tails(self, x: np.ndarray) -> Tails:
+        x = np.floor(x) if self.has_atoms else x
+        with np.errstate(all="ignore"):
+            lower, upper = np.log(self._call("cdf", x)), np.log(self._call("sf", x))
+            if (is_lost := lower < _LEAST_LOG_TAIL).any():
+                lower[is_lost] = self._far_tail(x, is_lost, -1)
+            if (is_lost := upper < _LEAST_LOG_TAIL).any():
+                upper[is_lost] = self._far_tail(x + self.has_atoms, is_lost, 1)
+        return Tails(lower, upper)
+
+    def _far_tail(self, x: np.ndarray, chosen: np.ndarray, outward: int) -> np.ndarray:
+        """Return the log of the tail from `x` on, where the density falls off as good as geometrically."""
+        x, *shapes = (np.broadcast_to(array, chosen.shape)[chosen] for array in (x, *self.shapes))
+        keywords = {key: np.broadcast_to(a, chosen.shape)[chosen] for key, a in self.keywords.items()}
+        log_density = self.family.logpmf if self.has_atoms else self.family.logpdf
+        if self.has_atoms:
+            step = 1
+        else:
+            end = self.family.support(*shapes, **keywords)[outward > 0]
+            step = 1e-6 * np.minimum(abs(x - keywords.get("loc", 0)), abs(end - x))
+        here, beyond = (log_density(at, *shapes, **keywords) for at in (x, x + outward * step))
+        width = -1 / np.expm1(beyond - here) if self.has_atoms else step / (here - beyond)
+        found = here + np.log(width)
+        return np.where(np.isnan(found), -np.inf, np.minimum(found, _LEAST_LOG_TAIL))
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        with np.errstate(all="ignore"):
+            return self.family.stats(*self.shapes, **self.keywords)
+
+
+class Normal(Law):
+    def __init__(self, means: np.ndarray, deviations: np.ndarray) -> None:
+        self.means, self.deviations = means, deviations
+
+    def log_tails(self, x: np.ndarray) -> Tails:
+        from scipy.special import log_ndtr
+
+        z = (x - self.means) / self.deviations
+        return Tails(log_ndtr(z), log_ndtr(-z))
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.means, self.deviations**2
+
+
+class Table(Law):
+    """The symbols 0, 1, ..., with `probs[..., d, V]`."""
+
+    has_atoms = True
+
+    def __init__(self, probs: np.ndarray) -> None:
+        self.probs, none = probs, np.zeros((*probs.shape[:-1], 1))
+        with np.errstate(divide="ignore"):
+            self.tails = Tails(
+                np.log(np.concatenate([none, probs.cumsum(-1)], -1)),
+                np.log(np.concatenate([none, probs[..., ::-1].cumsum(-1)], -1)[..., ::-1]),
+            )
+
+    def log_tails(self, x: np.ndarray) -> Tails:
+        counted = np.floor(np.nan_to_num(x)).clip(-1, self.probs.shape[-1] - 1).astype(int) + 1
+        index = (*np.indices(self.probs.shape[:-1], sparse=True), counted)
+        return Tails(*(tail[index] for tail in self.tails))
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        symbols = np.arange(self.probs.shape[-1])
+        means = self.probs @ symbols
+        return means, (self.probs * (symbols - means[..., None]) ** 2).sum(-1)
+
+
+class Mixture(Law):
+    """`law` with its last axis drawn at random."""
+
+    def __init__(self, law: Law, log_weights: np.ndarray) -> None:
+        self.law, self.log_weights, self.has_atoms = law, log_weights, law.has_atoms
+
+    def log_tails(self, x: np.ndarray) -> Tails:
+        return Tails(*(_log_sum(self.log_weights + tail) for tail in self.law.log_tails(x[..., None])))
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        weights = np.exp(self.log_weights)
+        # A state that cannot occur may have no finite moments.
+        means, variances = (np.where(weights == 0, 0, moment) for moment in self.law.moments())
+        with np.errstate(invalid="ignore"):
+            mean = (weights * means).sum(-1)
+            return mean, (weights * (variances + (means - mean[..., None]) ** 2)).sum(-1)
+
+
+def _log_sum(logs: np.ndarray) -> np.ndarray:
+    peak = np.nan_to_num(logs.max(-1), neginf=0)
+    with np.errstate(divide="ignore"):
+        return peak + np.log(np.exp(logs - peak[..., None]).sum(-1))
+
+
+class FromCdf(Law):
+    """A law of which only the distribution function is known, so that its upper tail ends at 1e-16."""
+
+    def __init__(
+        self, cdf: Callable[[np.ndarray], np.ndarray], moments: tuple[ArrayLike, ArrayLike], has_atoms: bool
+    ) -> None:
+        self.cdf, self.known_moments, self.has_atoms = cdf, moments, has_atoms
+
+    def log_tails(self, x: np.ndarray) -> Tails:
+        lower = self.cdf(np.floor(x) if self.has_atoms else x).clip(0, 1)
+        with np.errstate(divide="ignore"):
+            return Tails(np.log(lower), np.log1p(-lower))
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.asarray(self.known_moments[0]), np.asarray(self.known_moments[1])
