@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from hmmfix.io.safe_text import visible
+from hmmfix.safe_text import visible
 
 from .explain import explain_past, print_explanation
 from .options import Json, Seed

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
-from hmmfix.io.safe_text import printable, visible
+from hmmfix.safe_text import printable, visible
 
 from .files import check_outputs
 from .options import Json, Model, Plot, UnknownAsMissing

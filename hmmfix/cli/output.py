@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hmmfix.io.safe_text import printable
+from hmmfix.safe_text import printable
 
 
 def note(message: str) -> None:

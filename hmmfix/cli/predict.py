@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from hmmfix.io.reading import Reading
-from hmmfix.io.safe_text import flag, visible
+from hmmfix.safe_text import flag, visible
 
 from .files import pick_sequence, read_with_model
 from .options import Json, Model, UnknownAsMissing, with_reading_flags

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from hmmfix.io.safe_text import visible
+from hmmfix.safe_text import visible
 
 from .files import check_outputs
 from .options import Json, Model, Plot

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from hmmfix.io.safe_text import visible
+from hmmfix.safe_text import visible
 
 # A model's `decode`: token numbers to text.
 Decode = Callable[[list[int]], str]

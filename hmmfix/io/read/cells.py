@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from hmmfix.alphabet import MISSING
 from hmmfix.io.column import Column, Place
 from hmmfix.io.reading import Decimal, Kind, Reading
-from hmmfix.io.safe_text import flag
+from hmmfix.safe_text import flag
 
 # Given the rows that hold no number, says what to do about them, if it knows.
 Advice = Callable[[np.ndarray], str | None]

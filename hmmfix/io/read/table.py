@@ -17,8 +17,8 @@ from hmmfix.io.read import delimited, ordering, typed_tables
 from hmmfix.io.read.delimited import Cells
 from hmmfix.io.read.header import find_column, is_value, listing
 from hmmfix.io.reading import Kind, Reading
-from hmmfix.io.safe_text import flag
 from hmmfix.io.source import JSON_LINES, WORKBOOKS, Source
+from hmmfix.safe_text import flag
 
 _TOTALS = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 _SAMPLED_ROWS = 200

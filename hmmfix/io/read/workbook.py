@@ -9,8 +9,8 @@ from hmmfix.io.read import delimited
 from hmmfix.io.read.cells import as_text, may_mark_thousands
 from hmmfix.io.read.header import Row
 from hmmfix.io.reading import Reading
-from hmmfix.io.safe_text import flag
 from hmmfix.io.source import Source
+from hmmfix.safe_text import flag
 
 
 def read(source: Source, reading: Reading) -> delimited.Cells:

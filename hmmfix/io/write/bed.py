@@ -12,8 +12,8 @@ from hmmfix.io.dataset import Dataset
 from hmmfix.io.read import cells
 from hmmfix.io.read.header import find_column, folded
 from hmmfix.io.reading import RECORDS, TRACKS
-from hmmfix.io.safe_text import flag
 from hmmfix.io.segments import segments
+from hmmfix.safe_text import flag
 
 # Assemblies write a gap of unknown size as this many N. Across fewer, their neighbours tell the state.
 _SHORTEST_GAP = 100

@@ -11,8 +11,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from hmmfix.io.safe_text import printable
 from hmmfix.io.source import suffix_of
+from hmmfix.safe_text import printable
 from hmmfix.storage import atomic
 
 TABLES = (".csv", ".tsv", ".parquet")
