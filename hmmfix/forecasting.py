@@ -1,6 +1,7 @@
 """Where the chain goes once the observations end."""
 
 import functools
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from hmmfix import backend, engine, memory, parameters
+from hmmfix import backend, engine, memory, parameters, part
 from hmmfix.data.batch import Batch
 from hmmfix.engine import verbs
 from hmmfix.kernels.semirings import einsum
@@ -26,17 +27,30 @@ class Forecast(NamedTuple):
 
 
 def next_belief(model: HMM, batch: Batch) -> Any:
-    """Return the law of the state behind the observation that follows each sequence."""
+    """Return the law of the (sub-)state behind the observation that follows each sequence."""
     ends = [result.end for result in engine.run(verbs.Continue(), model, batch).results]
     return batch.per_sequence([(jnp if is_traced(end) else np).exp(end).astype(model.dtype) for end in ends])
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _run_on(belief: Array, model: HMM, steps: int) -> Forecast:
-    transition, symbols = (
-        model.dynamics.matrix().linear().astype(model.dtype),
-        model.emission.as_categorical(),
-    )
+    states = (_by_matrix if model.dynamics.has_one_matrix else _by_moves)(belief, model, steps).swapaxes(0, 1)
+    symbols = model.emission.as_categorical()
+    return Forecast(states, symbols and einsum("...i,iv->...v", states, symbols.table.linear()))
+
+
+def _by_moves(belief: Array, model: HMM, steps: int) -> Float[Array, "steps n d"]:
+    wide = parameters.widest_float()
+    dynamics = part.at_precision(model.dynamics, wide)
+
+    def advance(belief: Array, _: None) -> tuple[Array, Array]:
+        return dynamics.advanced(belief), dynamics.by_state(belief).astype(model.dtype)
+
+    return lax.scan(advance, belief.astype(wide), length=steps)[1]
+
+
+def _by_matrix(belief: Array, model: HMM, steps: int) -> Float[Array, "steps n d"]:
+    transition = model.dynamics.matrix().linear().astype(model.dtype)
     # Summing the flows in and out, with the rounding error carried along, keeps a slow drift from stalling.
     moves = jnp.where(jnp.eye(len(transition), dtype=bool), 0, transition)
     rates = moves - jnp.diag(moves.sum(1))
@@ -47,8 +61,7 @@ def _run_on(belief: Array, model: HMM, steps: int) -> Forecast:
         moved = belief + change
         return (moved, change - (moved - belief)), jnp.maximum(belief, 0)
 
-    states = lax.scan(advance, (belief, jnp.zeros_like(belief)), length=steps)[1].swapaxes(0, 1)
-    return Forecast(states, symbols and einsum("...i,iv->...v", states, symbols.table.linear()))
+    return lax.scan(advance, (belief, jnp.zeros_like(belief)), length=steps)[1]
 
 
 def forecast(model: HMM, obs: Any, steps: int, lengths: Any = None) -> Forecast:
@@ -63,8 +76,9 @@ def forecast(model: HMM, obs: Any, steps: int, lengths: Any = None) -> Forecast:
     )
     beliefs = next_belief(model, batch._replace(wants_jax=False))
     # Padded, so that few programs are compiled however many horizons are asked for.
-    rows = pad_axes(beliefs.reshape(batch.size, model.num_states), round_up(batch.size, 4))
-    found = _run_on(rows, model.without_labels(), round_up(steps, 4 if steps > 256 else 1))
+    rows = pad_axes(beliefs.reshape(batch.size, model.dynamics.num_substates), round_up(batch.size, 4))
+    with nullcontext() if is_traced((rows, model)) else backend.eagerly():
+        found = _run_on(rows, model.without_labels(), round_up(steps, 4 if steps > 256 else 1))
 
     def cut(laws: Any) -> Any:
         laws = laws if is_traced(laws) else np.asarray(laws)

@@ -14,6 +14,7 @@ from hmmfix.engine import verbs
 from hmmfix.kernels.semirings import einsum
 from hmmfix.model import HMM
 from hmmfix.pytree import Frozen, is_traced
+from hmmfix.sizes import pad_axes, round_up
 from hmmfix.transitions import Transition
 
 
@@ -23,10 +24,13 @@ class Filtered(Frozen):
     filtered: Any
     log_likelihood: Any
     _dynamics: Transition
+    _predicted: Any = None  # Given if the sweep had to find it.
 
     @property
     def predicted(self) -> Any:
         """The law of the state behind `obs[t+1]` given `obs[:t+1]`, computed when first asked for."""
+        if self._predicted is not None:
+            return self._predicted
         if is_traced(self):
             return jax.tree.map(self._advance, self.filtered)
         with jax.core.eval_context():
@@ -36,6 +40,8 @@ class Filtered(Frozen):
         if isinstance(filtered, jax.Array) and not is_traced(self) and on_cpu():
             # JAX would compile, and keep, a program for every length.
             return jax.device_put(self._advance(np.asarray(filtered)))
+        if _has_structure(self._dynamics):
+            return _advance_by_moves(self._dynamics, filtered)
         on_host, moves = isinstance(filtered, np.ndarray), self._dynamics.num_moves
         transition: Any = self._dynamics.matrix().values
         transition = np.asarray(transition) if on_host else transition
@@ -52,6 +58,21 @@ class Filtered(Frozen):
         predicted = (np.einsum if on_host else einsum)("...ti,...tij->...tj", filtered, transition)
         unknown = (np.arange(steps) == moves)[:, None] & filtered.any(-1, keepdims=True)
         return xp.where(unknown, np.nan, predicted)
+
+
+def _has_structure(dynamics: Transition) -> bool:
+    return dynamics.is_constant and not dynamics.has_one_matrix
+
+
+_advanced = jax.jit(lambda dynamics, beliefs: dynamics.advanced(beliefs))
+
+
+def _advance_by_moves(dynamics: Transition, filtered: Any) -> Any:
+    rows = filtered.reshape(-1, filtered.shape[-1])
+    # Padded, so that few programs are compiled however many lengths there are.
+    moved = _advanced(dynamics, pad_axes(rows, round_up(len(rows))))
+    moved = np.asarray(moved) if isinstance(filtered, np.ndarray) else moved
+    return moved[: len(rows)].reshape(filtered.shape)
 
 
 class Smoothed(NamedTuple):
@@ -121,14 +142,19 @@ def filter(
 ) -> Filtered:
     """Return beliefs given the past: `.filtered`, `.predicted` (N's fixed point) and `.log_likelihood`."""
     batch = engine.read(model, obs, lengths, covariates, transition_covariates)
-    answer = engine.run(verbs.Filter(), model, batch)
-    filtered = answer.by_step
+    dynamics = model.dynamics
+    # Later it would be too late for sub-states, and under `vmap` the transition would have gained an axis.
+    is_now = _has_structure(dynamics) and (
+        dynamics.num_substates > model.num_states or is_traced((model, [g.values for g in batch.groups]))
+    )
+    answer = engine.run(verbs.Filter(with_predicted=is_now), model, batch)
+    filtered, predicted = answer.by_step if is_now else (answer.by_step, None)
     # `predicted` is computed from these later, so editing them would change it.
     for array in filtered if isinstance(filtered, list) else [filtered]:
         if isinstance(array, np.ndarray):
             array.flags.writeable = False
     return Filtered.assemble(
-        filtered=filtered, log_likelihood=answer.log_likelihood, _dynamics=model.dynamics
+        filtered=filtered, log_likelihood=answer.log_likelihood, _dynamics=dynamics, _predicted=predicted
     )
 
 

@@ -90,6 +90,9 @@ def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[PyTree]) -> Ans
             "pass fewer sequences at a time, or use log_likelihood, predict_top or stream, which keep less"
         )
         memory.require(steps * width * model.dtype.itemsize, f"{verb.name} ({steps:,} x {width:,})", advice)
+    if other := model.dynamics.stand_in(model, batch, verb, inputs):
+        found = run(verb, other.model, other.batch, **other.inputs).results
+        return Answer(batch, list(map(other.lift, found, batch.groups)), model.dtype)
     bare, results = model.without_labels(), []
     for number, group in enumerate(batch.groups):
         rows = Rows(group.values, group.lengths, **{name: parts[number] for name, parts in inputs.items()})
@@ -113,8 +116,8 @@ def map_each(function: TileFunction, tasks: Sequence[tuple[PyTree, Rows]], size:
 
 def expected_statistics(verb: Verb, model: HMM, batch: Batch) -> tuple[PyTree, Statistics]:
     """The E-step of one model, with all safeguards. Return the total log-likelihood too."""
-    results = run(verb, model, batch).results
-    of_groups = [(r.log_likelihood.sum(), Statistics(r.first.sum(0), *r.totals)) for r in results]
+    results, by_state = run(verb, model, batch).results, model.dynamics.by_state
+    of_groups = [(r.log_likelihood.sum(), Statistics(by_state(r.first.sum(0)), *r.totals)) for r in results]
     return jax.tree.map(lambda *parts: sum(parts[1:], parts[0]), *of_groups)
 
 

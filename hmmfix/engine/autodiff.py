@@ -119,7 +119,8 @@ def _by_counts(model: HMM, rows: Rows, weights: Array, by_obs: bool) -> tuple[HM
     """The likelihood's gradient by a log-parameter is an expected count, so no scan is differentiated."""
     solve = functools.partial(strategy.solve, Staged(), Gradient(by_obs))
     result = mesh.share(solve, model, rows._replace(by_row=weights))
-    found = Statistics(jnp.sum(result.first * weights.astype(jnp.float64)[:, None], 0), *result.totals)
+    initial = model.dynamics.by_state(jnp.sum(result.first * weights.astype(jnp.float64)[:, None], 0))
+    found = Statistics(initial, *result.totals)
     return jax.grad(found.surrogate)(part.at_precision(model, jnp.float64)), result.by_step
 
 

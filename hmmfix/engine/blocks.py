@@ -35,7 +35,7 @@ class _State(NamedTuple):
 
 def solve_in_blocks(executor: Executor, job: Job, model: HMM, rows: Rows, blocks: Blocks) -> Result:
     """Run a job by blocks. A sequence whose boundaries do not settle gets a NaN log-likelihood."""
-    xp, d = executor.xp, model.num_states
+    xp, d = executor.xp, model.dynamics.num_substates
     count, steps = rows.values.shape[:2]
     pieces = -(-steps // blocks.length)
     cut = cutting.cut(rows, blocks.length)

@@ -42,7 +42,7 @@ def map_each(function: TileFunction, tasks: Sequence[tuple[PyTree, Rows]], size:
 def solve(verb: Verb, model: HMM, rows: Rows) -> Result:
     """Pad to one of a few shapes, and fetch only the small results."""
     count, steps = rows.values.shape[:2]
-    shape = (round_up(count, 4), padded_length(steps, count, model.num_states))
+    shape = (round_up(count, 4), padded_length(steps, count, model.dynamics.num_substates))
     with backend.eagerly():
         if is_padded := shape != (count, steps):
             rows = rows.padded(*shape) if isinstance(rows.values, np.ndarray) else _pad(rows, *shape)

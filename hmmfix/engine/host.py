@@ -30,7 +30,7 @@ class Host:
         work = plan.work(job, model)
         # The underflow guard needs the whole sequence to show that what was flushed stays harmless.
         is_online = job.verb.recursion is Recursion.ONLINE
-        can_resume = is_online and not (model.dynamics.num_moves or job.semiring.guarded)
+        can_resume = is_online and model.dynamics.can_be_cut and not job.semiring.guarded
         if can_resume and (shape := plan.time_tile(work, rows.lengths, steps)):
             return _run_in_time_tiles(job, model, rows, *shape)
         size, padded = plan.host_tile(work, count, steps, takes_beliefs=not job.verb.is_exact)
@@ -113,7 +113,7 @@ def _run_in_tiles(program: Program, tasks: list[tuple[list[AnyArray], list[AnyAr
 
 def _run_in_time_tiles(job: Job, model: HMM, rows: Rows, size: int, steps: int) -> Result:
     """Run a forward verb in tiles that are wide and short, each starting where the one before it ended."""
-    (count, length), states = rows.values.shape[:2], model.num_states
+    (count, length), states = rows.values.shape[:2], model.dynamics.num_substates
     ends = np.full((count, states), np.nan) if rows.before is None else rows.before.copy()
     parameters, model_layout = _flat(model)
     layout = flatten(rows._replace(before=ends))[1]

@@ -53,7 +53,7 @@ def work(job: Job, model: HMM) -> Work:
         columns = model.num_columns
         # Around a kernel, the densities and the beliefs of all steps are held at once.
         width = job.verb.stored_width(model) + columns + job.semiring.fused * (2 + columns) * model.num_states
-        return Work(model.num_states, width * np.dtype(job.semiring.dtype).itemsize)
+        return Work(model.dynamics.num_substates, width * np.dtype(job.semiring.dtype).itemsize)
 
     return model.memo(job, measure)
 

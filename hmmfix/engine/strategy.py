@@ -20,6 +20,7 @@ from hmmfix.engine.tile import Job, Recursion, Result, Rows, Verb
 from hmmfix.kernels.semirings import LogSum, MaxPlus, Scaled, Semiring
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
+from hmmfix.transitions.mixing import Mixing
 
 # Rounding errors pile up for as long as the chain remembers. Float32 keeps the accuracy promise if the
 # sequence is this short, or if the chain forgets this share of its past at each step.
@@ -36,42 +37,21 @@ class Strategy(NamedTuple):
     applies: ArrayLike = True  # Traced if the model is.
 
 
-def _lower_bound(model: HMM) -> AnyArray:
+def _mixing(model: HMM) -> Mixing:
     if is_traced(model.dynamics):
-        return model.dynamics.lower_bound()
+        return model.dynamics.mixing()
     with eagerly():
-        return model.memo("lower bound", lambda: np.asarray(model.dynamics.lower_bound()))
+        return model.memo("mixing", model.dynamics.mixing)
 
 
 def is_dense(model: HMM, semiring: Scaled) -> AnyArray:
     """Tell whether every transition is large enough for this semiring to need no guard."""
-    return _lower_bound(model).min().astype(np.float64) >= semiring.dense
-
-
-def _overlap(transition: AnyArray) -> AnyArray:
-    """Doeblin's coefficient: the share of the past that one step is sure to erase."""
-    return transition.min(0).sum()
+    return _mixing(model).least.astype(np.float64) >= semiring.dense
 
 
 def forgets_quickly(model: HMM) -> bool:
-    def measure() -> bool:
-        power = _lower_bound(model)
-        # A sparse chain can forget quickly although no single step shows it.
-        for steps in (1, 2, 4, 8, 16):
-            if _overlap(power) >= steps * _FORGETS:
-                return True
-            power = power @ power
-        return False
-
-    return model.memo("forgets quickly", measure)
-
-
-def _is_primitive(model: HMM) -> ArrayLike:
-    """Tell whether the chain forgets at last: it is not periodic, and leaves no state for good."""
-    reach = _lower_bound(model) > 0
-    for _ in range(2 * model.num_states.bit_length()):
-        reach = reach @ reach
-    return reach.all()
+    # A chain with zeros can forget quickly although no single step shows it.
+    return model.memo("forgets quickly", lambda: bool(_mixing(model).forgets(_FORGETS, within=16)))
 
 
 class _Task(NamedTuple):
@@ -90,12 +70,15 @@ class _Task(NamedTuple):
     @property
     def may_forget(self) -> bool:
         """Whether errors may fade soon enough for float32 and short blocks to be worth a try."""
-        return self.is_short or not self.concrete or forgets_quickly(self.model)
+        if self.is_short:
+            return True
+        return forgets_quickly(self.model) if self.concrete else _mixing(self.model).may_forget
 
     def blocks(self, slow: bool) -> plan.Blocks | None:
-        if self.model.dynamics.num_moves or self.verb.recursion is Recursion.UNCUT:
+        dynamics = self.model.dynamics
+        if not dynamics.can_be_cut or self.verb.recursion is Recursion.UNCUT:
             return None
-        return plan.blocks(self.sequences, self.steps, self.model.num_states, slow)
+        return plan.blocks(self.sequences, self.steps, dynamics.num_substates, slow)
 
     def scaled(self, dtype: np.dtype) -> Scaled:
         return Scaled(dtype, guarded=not (self.concrete and is_dense(self.model, Scaled(dtype))))
@@ -112,11 +95,12 @@ def _fast_precision(task: _Task) -> tuple[Semiring | None, ArrayLike]:
     if task.concrete:
         return task.scaled(model.dtype) if task.may_forget else None, True
     # Each strategy of a traced model is compiled whether it is used or not, so there is no guarded one here.
-    plain, least = Scaled(model.dtype), _lower_bound(model)
-    is_mixed = task.is_short or _overlap(least) >= _FORGETS
+    plain, mixing = Scaled(model.dtype), _mixing(model)
+    if not mixing.may_be_dense:
+        return None, True
     # With many states, some entry of each column is small, so one step shows too little.
-    if not task.is_short and 64 < model.num_states < task.sequences * task.steps // 64:
-        is_mixed |= _overlap(least @ least) >= 2 * _FORGETS
+    within = 2 if 64 < model.num_states < task.sequences * task.steps // 64 else 1
+    is_mixed = task.is_short or mixing.forgets(_FORGETS, within)
     return plain, is_dense(model, plain) & is_mixed
 
 
@@ -130,19 +114,19 @@ def _fast_cuttings(task: _Task, is_single: bool) -> Iterator[plan.Blocks | None]
 
 def _safe_cuttings(task: _Task, is_guarded: bool) -> Iterator[tuple[plan.Blocks | None, ArrayLike]]:
     """Yield the ways to cut a chain that may forget slowly, each with whether it applies."""
-    model, d = task.model, task.model.num_states
+    model, d = task.model, task.model.dynamics.num_substates
     if blocks := task.blocks(slow=True):
-        is_repeatable = model.dynamics.is_constant and task.verb.path != "drawn"
+        is_repeatable = model.dynamics.is_constant and task.verb.path != "drawn" and d == model.num_states
         if is_repeatable and plan.transfers_pay(task.sequences, d) and (task.concrete or d <= 4):
             # Transfer matrices cost d sweeps, so a few passes from a guess go first if that may be cheaper.
             if d > (2 if on_cpu() else 8):
-                may_settle = _is_primitive(model)
-                if not task.concrete or may_settle:
+                may_settle = _mixing(model).is_primitive()
+                if may_settle is not False and (not task.concrete or may_settle):
                     yield blocks._replace(most_passes=d - 1), may_settle
             # The underflow guard passes a block only if flushed states fall further behind within it.
             if by_transfer := blocks if is_guarded else task.blocks(slow=False):
                 yield by_transfer._replace(run_up=0), True
-        else:
+        elif _mixing(model).may_forget:
             yield blocks, True
     yield None, True
 

@@ -133,7 +133,8 @@ class Tile:
 
     def __init__(self, model: HMM, rows: Rows, semiring: Semiring) -> None:
         self.rows, self.lengths, self.dtype = rows, jnp.asarray(rows.lengths), model.dtype
-        self.semiring = semiring.laid_out(model.num_states, len(rows.lengths))
+        self.num_substates = model.dynamics.num_substates
+        self.semiring = semiring.laid_out(self.num_substates, len(rows.lengths))
         self.model = part.at_precision(model, semiring.dtype)
         values, self._covariates = model.split(rows.values)
         self.obs, self.invalid = _clean(self.model.emission, values, self.lengths)
@@ -143,7 +144,15 @@ class Tile:
         covariates = self._covariates
         if covariates is not None:
             covariates = self.clear_padding(covariates, self.active().T[..., None]).swapaxes(0, 1)
-        return Chain(self.model.dynamics.moves(self.semiring, covariates), self._evidence())
+        moves, evidence = self.model.dynamics.moves(self.semiring, covariates), self._evidence()
+        if (each := self.num_substates // self.model.num_states) == 1:
+            return Chain(moves, evidence)
+
+        def of_substates(x: Array) -> Evidence:
+            found = evidence(x)
+            return found._replace(likelihood=found.likelihood.repeat(each, self.semiring.state_axis))
+
+        return Chain(moves, of_substates)
 
     def _evidence(self) -> Callable[[Array], Evidence]:
         semiring, emission = self.semiring, self.model.emission
@@ -167,13 +176,22 @@ class Tile:
 
         return evidence
 
-    def sweep(self, keep: Keep = lambda step: None, resumable: bool = False) -> Swept:
-        """Sweep from where each row starts."""
-        initial = self.chain.moves.first(self.semiring.numbers(self.model.initial_law))
-        start = jnp.broadcast_to(initial, (len(self.lengths), self.model.num_states))
+    def sweep(self, keep: Keep = lambda step: None, resumable: bool = False, is_open: bool = False) -> Swept:
+        """Sweep from where each row starts. With `is_open`, the rows are not known to end where they stop."""
+        chain, dynamics = self.chain, self.model.dynamics
+        if dynamics.has_end and not (is_open or resumable):
+            chain = chain._replace(last_step=self.last_step)
+        initial = dynamics.entered(self.semiring.numbers(self.model.initial_law), self.semiring.zero)
+        start = jnp.broadcast_to(chain.moves.first(initial), (len(self.lengths), self.num_substates))
         if (before := self.rows.before) is not None:
             start = jnp.where(jnp.isnan(before), start, self.semiring.from_log(before))
-        return sweep(self.chain, self.semiring.arrange(start), self.obs, self.lengths, keep, resumable)
+        return sweep(chain, self.semiring.arrange(start), self.obs, self.lengths, keep, resumable)
+
+    @property
+    def last_step(self) -> Array:
+        """The step at which each sequence ends, or -1 if the row is a piece of one that goes on."""
+        after = self.rows.after
+        return self.lengths - 1 if after is None else jnp.where(after.any(1), -1, self.lengths - 1)
 
     def after(self, swept: Swept) -> Array | None:
         """Return the smoothed belief one step past each row's end, `[n, d]`."""
@@ -191,6 +209,10 @@ class Tile:
     def probabilities(self, beliefs: Array) -> Array:
         """Convert the semiring's beliefs to `[..., n, d]` probabilities."""
         return self.semiring.arrange(self.semiring.to_probability(beliefs))
+
+    def by_state(self, beliefs: Array) -> Array:
+        """Convert the semiring's beliefs to probabilities of the user's states, in the same layout."""
+        return self.model.dynamics.by_state(self.semiring.to_probability(beliefs), self.semiring.state_axis)
 
     def active(self, extra: int = 0) -> Bool[Array, "T n"]:
         """Mark the steps that lie within each row, for an output with `extra` more steps than the data."""

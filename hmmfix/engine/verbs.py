@@ -61,13 +61,21 @@ def _output(tile: Tile, probabilities: Array, step: FilterStep) -> Array:
 class Filter(Verb):
     name = "`filtered`"
     recursion = Recursion.ONLINE
+    with_predicted: bool = False  # For a chain in which those do not follow from the user's states.
 
     def run(self, tile: Tile) -> Result:
-        swept = tile.sweep(keep=lambda s: _output(tile, tile.semiring.to_probability(s.filtered), s))
-        return tile.result(swept, by_step=tile.batch_first(swept.kept))
+        def keep(step: FilterStep) -> PyTree:
+            beliefs = (step.filtered, step.predicted) if self.with_predicted else step.filtered
+            return jax.tree.map(lambda belief: _output(tile, tile.by_state(belief), step), beliefs)
+
+        swept = tile.sweep(keep, is_open=True)
+        if tile.model.dynamics.has_end:  # The likelihood counts the ending, which no belief may foresee.
+            ended = tile.sweep().log_likelihood
+            swept = swept._replace(log_likelihood=jnp.where(jnp.isnan(swept.log_likelihood), jnp.nan, ended))
+        return tile.result(swept, by_step=jax.tree.map(tile.batch_first, swept.kept))
 
     def output_width(self, model: HMM) -> int:
-        return model.num_states
+        return model.num_states * (1 + self.with_predicted)
 
 
 @dataclass(frozen=True)
@@ -82,9 +90,9 @@ class Predict(Verb):
         emit = Scaled(tile.dtype, tile.semiring.rows_last).mixer(probs) if is_early else lambda same: same
 
         def keep(step: FilterStep) -> Array:
-            return _output(tile, emit(tile.semiring.to_probability(step.predicted)), step)
+            return _output(tile, emit(tile.by_state(step.predicted)), step)
 
-        swept = tile.sweep(keep=keep)
+        swept = tile.sweep(keep, is_open=True)
         kept = tile.batch_first(swept.kept)
         return tile.result(swept, by_step=kept if is_early else einsum("nti,iv->ntv", kept, probs))
 
@@ -107,11 +115,9 @@ class PredictTop(Verb):
         emit = plain.mixer(probs)
 
         def likeliest(step: FilterStep) -> tuple[Array, Array]:
-            return top(
-                plain, emit(tile.semiring.to_probability(step.predicted).astype(tile.dtype)), self.count
-            )
+            return top(plain, emit(tile.by_state(step.predicted).astype(tile.dtype)), self.count)
 
-        swept = tile.sweep(keep=likeliest)
+        swept = tile.sweep(likeliest, is_open=True)
         probabilities, symbols = swept.kept
         symbols = jnp.where(probabilities[..., :1] > 0, symbols, -1)
         return tile.result(swept, by_step=(tile.by_step(symbols, -1), tile.by_step(probabilities)))
@@ -124,7 +130,7 @@ def _usable_lengths(tile: Tile, swept: Swept) -> tuple[Array, Array]:
     """Return `lengths` and `after`, with impossible and doubted rows emptied so that they add nothing."""
     alive = jnp.isfinite(swept.log_likelihood)
     after = tile.after(swept)
-    after = jnp.zeros((len(alive), tile.model.num_states)) if after is None else after
+    after = jnp.zeros((len(alive), tile.num_substates)) if after is None else after
     return jnp.where(alive, tile.lengths, 0), jnp.where(alive[:, None], after, 0)
 
 
@@ -146,21 +152,21 @@ class Smooth(Verb):
     def run(self, tile: Tile) -> Result:
         swept, past, future = _sweep_to_smooth(tile)
         posterior = backward.smooth_back(tile.chain.moves, past, future)
-        smoothed = tile.semiring.to_probability(posterior.smoothed)
-        pairs = tile.by_step(backward.pair_posteriors(tile.chain.moves, posterior)) if self.pairs else None
-        counts = backward.transition_counts(tile.chain.moves, posterior, None) if self.counts else None
+        smoothed, dynamics = tile.by_state(posterior.smoothed), tile.model.dynamics
+        pairs = tile.by_step(dynamics.pairs(tile.chain.moves, posterior)) if self.pairs else None
+        counts = dynamics.counts_by_row(tile.chain.moves, posterior) if self.counts else None
         return tile.result(
             swept,
             by_step=(tile.batch_first(smoothed.astype(tile.dtype)), pairs),
             by_row=parameters.cast(counts, jnp.float64),
-            first=tile.semiring.arrange(smoothed[0]).astype(jnp.float64),
+            first=tile.probabilities(posterior.smoothed[0]).astype(jnp.float64),
         )
 
     def output_width(self, model: HMM) -> int:
         return model.num_states + self.pairs * model.num_states**2
 
     def stored_width(self, model: HMM) -> int:
-        return 2 * model.num_states + self.output_width(model)
+        return 2 * model.dynamics.num_substates + self.output_width(model)
 
 
 @dataclass(frozen=True)
@@ -182,7 +188,8 @@ class Expect(Verb):
         def add_up(following: Array, past: backward.Past, obs: Array) -> PyTree:
             posterior = backward.smooth_back(tile.chain.moves, past, future._replace(smoothed=following))
             counts = tile.model.dynamics.statistics(tile.chain.moves, posterior, weights)
-            weighted = lax.collapse(tile.probabilities(posterior.smoothed) * weights[None, :, None], 0, 2)
+            smoothed = tile.semiring.arrange(tile.by_state(posterior.smoothed))
+            weighted = lax.collapse(smoothed * weights[None, :, None], 0, 2)
             statistics, by_obs = self.of_emission(tile, lax.collapse(obs, 0, 2), weighted)
             return posterior.smoothed[0], parameters.cast((counts, statistics), jnp.float64), by_obs
 
@@ -200,7 +207,7 @@ class Expect(Verb):
         return tile.result(swept, by_step=by_obs, totals=totals, first=first)
 
     def stored_width(self, model: HMM) -> int:
-        return 2 * model.num_states
+        return 2 * model.dynamics.num_substates
 
 
 def _run_length(tile: Tile) -> int:
@@ -209,7 +216,7 @@ def _run_length(tile: Tile) -> int:
     if tile.model.dynamics.num_moves or not on_cpu():
         return steps
     largest_total = max(leaf.size for leaf in jax.tree.leaves(tile.model))
-    most = max(max(_RUN_NUMBERS, 2 * largest_total) // (count * tile.model.num_states), 1)
+    most = max(max(_RUN_NUMBERS, 2 * largest_total) // (count * tile.num_substates), 1)
     return next(length for length in range(min(most, steps), 0, -1) if steps % length == 0)
 
 
@@ -244,14 +251,16 @@ class DrawPath(Verb):
         following = jnp.where(after.any(1), lax.argmax(after > 0, 1, jnp.int32), -1)
         uniform = _as_uniform(tile.rows.by_step).T if self.path == "drawn" else None
         path = trace_back(tile.chain.moves, swept.kept, lengths, following, uniform)
-        first = jax.nn.one_hot(path[0], tile.model.num_states, dtype=jnp.float64)
+        first = jax.nn.one_hot(path[0], tile.num_substates, dtype=jnp.float64)
+        if (each := tile.num_substates // tile.model.num_states) > 1:
+            path //= each
         return tile.result(swept, by_step=path.T, first=first)
 
     def output_width(self, model: HMM) -> int:
         return 1
 
     def stored_width(self, model: HMM) -> int:
-        return model.num_states
+        return model.dynamics.num_substates
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ class Moves(ABC):
 
     # The one matrix of all steps and rows, if there is one. Matrix products and GPU kernels want it whole.
     matrix: Float[Array, "d d"] | None = None
+    # The probability that a sequence ends after each state, if sequences end by chance.
+    end: Float[Array, " d"] | None = None
 
     def __init__(self, semiring: Semiring) -> None:
         self.semiring = semiring

@@ -15,6 +15,8 @@ from hmmfix.kernels.sweep import step_numbers
 # Picking this few in turn is faster than XLA's selection, which takes one row at a time.
 _FEW_PICKS = 4
 _MOST_MOVES = 1 << 27
+# Up to this many states, a product by a triangle of ones is the faster cumulative sum.
+_FEW_TO_SUM = 64
 
 
 def cumulative(probabilities: Float[Array, "... k"]) -> Float[Array, "... k"]:
@@ -85,7 +87,10 @@ def _draw_one(semiring: Semiring, scores: Array, uniform: Array) -> Int[Array, "
     weights = semiring.to_probability(semiring.divide(scores, semiring.spread(semiring.largest(scores))))
     weights = weights.astype(uniform.dtype)  # In float32, a weight of 1e-8 would vanish from the sums.
     plain, d = Scaled(uniform.dtype, semiring.rows_last), scores.shape[semiring.state_axis]
-    starts = plain.mixer(jnp.asarray(np.tri(d, k=-1, dtype=weights.dtype).T))(weights)
+    if d <= _FEW_TO_SUM:
+        starts = plain.mixer(jnp.asarray(np.tri(d, k=-1, dtype=weights.dtype).T))(weights)
+    else:
+        starts = jnp.cumsum(weights, plain.state_axis) - weights
     is_reached = (starts <= plain.spread(uniform * plain.total(weights))) & (weights > 0)
     return plain.largest(jnp.where(is_reached, _states(semiring, scores), 0))
 

@@ -33,10 +33,21 @@ class Chain(NamedTuple):
 
     moves: Moves
     evidence: Callable[[Array], Evidence]
+    last_step: Int[Array, " rows"] | None = None  # Where the ending of a sequence counts as evidence.
 
     @property
     def semiring(self) -> Semiring:
         return self.moves.semiring
+
+    def with_ending(self, t: Array, evidence: Evidence, active: Array) -> Evidence:
+        """In a chain that ends by chance, both ending and going on through a gap have a probability."""
+        if (end := self.moves.end) is None:
+            return evidence
+        semiring, likelihood = self.semiring, evidence.likelihood
+        if self.last_step is not None:
+            ended = semiring.times(likelihood, semiring.arrange(end[None]))
+            likelihood = jnp.where(semiring.spread(t == self.last_step), ended, likelihood)
+        return Evidence(likelihood, evidence.log_scale, active)
 
 
 class FilterStep(NamedTuple):
@@ -127,13 +138,16 @@ def _by_scan(
     def advance(carry: PyTree, step: tuple[Array, Array]) -> PyTree:
         (total, before), (t, x) = carry, step
         nu, flushed, _ = before
-        mix, evidence = functools.partial(chain.moves.forward, t), chain.evidence(x)
+        mix = functools.partial(chain.moves.forward, t)
+        evidence = chain.with_ending(t, chain.evidence(x), t < lengths)
         joint = semiring.times(nu, evidence.likelihood)
         p = semiring.total(joint)
         filtered = semiring.divide(joint, semiring.spread(p))
         predicted = mix(filtered)
         log_p = _log_of(semiring, p, evidence, t < lengths)
         if guard:
+            # Past the end of such a sequence no belief may be left, which is no cause for doubt.
+            p = p if chain.moves.end is None else jnp.where(t < lengths, p, jnp.inf)
             flushed = flushed.advance(guard, evidence.likelihood, semiring.spread(p), mix)
 
         after = (predicted, flushed, filtered if resumable else None)

@@ -68,7 +68,7 @@ class _EStep:
             result = self.verb.run(
                 _LinkedTile(model, rows._replace(before=before, after=after), self.semiring)
             )
-            initial = jnp.sum(result.first * jnp.isnan(before), 0)
+            initial = model.dynamics.by_state(jnp.sum(result.first * jnp.isnan(before), 0))
             totals = pack(Statistics(initial, *result.totals))
             return Result(result.log_likelihood, totals=totals, first=result.first, end=jnp.exp(result.end))
 
@@ -130,7 +130,7 @@ class Exact:
 
     def fresh_messages(self, count: int) -> np.ndarray:
         """Return `[candidates, 2, windows, d]`: each window's prior belief, and the evidence from it on."""
-        d = self.problem.num_states
+        d = self.problem.base.dynamics.num_substates
         return np.full((count, 2, self.windows.count, d), 1 / d, self.semiring.dtype)
 
     def expect_all(self, thetas: np.ndarray, messages: np.ndarray) -> Expected:

@@ -241,9 +241,10 @@ class Problem:
             if not family.is_discrete:
                 found = find_atoms(self.sample_steps[:, index], d)
                 atoms[: len(found), index] = found
+        each = prior.counts("transition", (d, d) if np.ndim(prior.transition) else ())
         return Priors(
             prior.counts("initial", (d,)) + of_chain / d,
-            prior.counts("transition", (d, d)) + prior.counts("sticky", ()) * np.eye(d) + of_chain / d,
+            self.base.dynamics.pseudo_counts(each + of_chain / d, float(prior.counts("sticky", ()))),
             prior.counts("emission", ()),
             np.float64(of_emission),
             np.float64(tuning.VARIANCE_FLOOR),
@@ -301,7 +302,7 @@ class Problem:
     def visits(self, statistics: np.ndarray) -> np.ndarray:
         """Return the expected number of steps in each state."""
         found = self.space.statistics.unpack(statistics)
-        return found.initial + self.base.dynamics.move_counts(found.transition).sum(0)
+        return found.initial + self.base.dynamics.arrivals(found.transition)
 
     def in_users_dtype(self, theta: np.ndarray) -> HMM:
         """Return the learner's model at the precision of the final score, whose program it shares."""

@@ -42,7 +42,7 @@ class Update(NamedTuple):
 
 
 def _collapses(space: Space, model: HMM, found: Statistics, priors: Priors) -> ArrayLike:
-    visits = found.initial + model.dynamics.move_counts(found.transition).sum(0)
+    visits = found.initial + model.dynamics.arrivals(found.transition)
     return model.emission.is_degenerate(visits, priors.atoms, priors.of_emission(space.frozen)) + 0
 
 

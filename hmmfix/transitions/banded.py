@@ -16,6 +16,7 @@ from hmmfix.kernels.moves import Moves, StepNumber
 from hmmfix.kernels.semirings import Semiring, einsum
 from hmmfix.probabilities import Probabilities
 from hmmfix.transitions.base import Tabular
+from hmmfix.transitions.mixing import Mixing
 
 
 class _BandedMoves(Moves):
@@ -93,6 +94,13 @@ class Banded(Tabular):
     def entries(self, dense: ArrayLike) -> ArrayLike:
         targets = _places(self.num_states, self.offsets)[0]
         return jnp.take_along_axis(jnp.asarray(dense), targets, 1) if np.ndim(dense) else dense
+
+    def pseudo_counts(self, each: np.ndarray, sticky: float) -> np.ndarray:
+        each = np.take_along_axis(each, _places(self.num_states, self.offsets)[0], 1) if each.ndim else each
+        return np.broadcast_to(each + sticky * (np.array(self.offsets) == 0), self.probs.shape)
+
+    def mixing(self) -> Mixing:
+        return Mixing(may_forget=min(self.offsets) < 0 < max(self.offsets))
 
     def moves(self, semiring: Semiring, covariates: Array | None) -> Moves:
         return _BandedMoves(semiring, self)

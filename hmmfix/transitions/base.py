@@ -1,20 +1,40 @@
 """The protocol that every kind of transition follows."""
 
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
-from hmmfix.kernels import backward
+from hmmfix.data.arrays import AnyArray
+from hmmfix.data.batch import Batch, Group
+from hmmfix.kernels import backward, paths
 from hmmfix.kernels.moves import MatrixMoves, Moves
-from hmmfix.kernels.semirings import Semiring
+from hmmfix.kernels.semirings import Scaled, Semiring
 from hmmfix.parameters import ratio
 from hmmfix.part import Layout, Limits, Part
 from hmmfix.probabilities import Probabilities
 from hmmfix.pytree import is_traced
+from hmmfix.transitions.mixing import MatrixMixing, Mixing
+
+if TYPE_CHECKING:
+    from hmmfix.engine.tile import Result, Verb
+    from hmmfix.model import HMM
+
+# Further fields of the engine's `Rows` by name, each with an entry for each group of a batch.
+Inputs = Mapping[str, Sequence[PyTree]]
+
+
+class StandIn(NamedTuple):
+    """Another model and data that a verb runs on instead. `lift` turns a result into the user's group's."""
+
+    model: "HMM"
+    batch: Batch
+    inputs: Inputs
+    lift: Callable[["Result", Group], "Result"]
 
 
 class Transition(Part):
@@ -29,6 +49,21 @@ class Transition(Part):
     # Whether the states can be renumbered, as sorting them and the search's split-and-merge moves do.
     is_exchangeable: ClassVar[bool] = False
     is_bare_array: ClassVar[bool] = False  # Whether users and the model file give it as `matrix` itself.
+
+    @property
+    def num_substates(self) -> int:
+        """How many states the recursions run on. Each of the user's owns equally many, side by side."""
+        return self.num_states
+
+    @property
+    def has_end(self) -> bool:
+        """Whether sequences end by chance, so that the moves out of a state sum to less than 1."""
+        return False
+
+    @property
+    def can_be_cut(self) -> bool:
+        """Whether a piece of a sequence can run without knowing where in the whole it lies."""
+        return not (self.num_moves or self.has_end)
 
     @property
     def num_moves(self) -> int | None:
@@ -52,6 +87,40 @@ class Transition(Part):
         """Return what each transition is at least, at any step. It decides precision and blocks."""
         return self.matrix().values if is_traced(self) else self.matrix().on_host()
 
+    def mixing(self) -> Mixing:
+        """Return how the chain forgets. A kind with structure overrides this, and needs no `lower_bound`."""
+        bound = self.lower_bound()
+        return MatrixMixing(bound if is_traced(self) else np.asarray(bound))
+
+    def stand_in(self, model: "HMM", batch: Batch, verb: "Verb", inputs: Inputs) -> StandIn | None:
+        """Return a cheaper way to run this verb on this batch, if `model`, which holds `self`, has one."""
+        return None
+
+    def by_state(self, probabilities: AnyArray, axis: int = -1) -> AnyArray:
+        """Sum the probabilities of sub-states, along a negative `axis`, to those of the user's states."""
+        if self.num_substates == self.num_states:
+            return probabilities
+        shape, at = probabilities.shape, probabilities.ndim + axis
+        each = self.num_substates // self.num_states
+        return probabilities.reshape(*shape[:at], self.num_states, each, *shape[at + 1 :]).sum(axis)
+
+    def entered(self, law: AnyArray, zero: float = 0.0) -> AnyArray:
+        """Turn a law of the user's states into one of sub-states: a state is entered at its first."""
+        if self.num_substates == self.num_states:
+            return law
+        xp, each = np if isinstance(law, np.ndarray) else jnp, self.num_substates // self.num_states
+        return xp.where(np.arange(self.num_substates) % each == 0, law.repeat(each, -1), zero)
+
+    def advanced(self, beliefs: Float[Array, "n substates"]) -> Float[Array, "n substates"]:
+        """Return the beliefs one step later, for a transition that is constant."""
+        return self.moves(Scaled(beliefs.dtype), None).forward(jnp.int32(0), beliefs).astype(beliefs.dtype)
+
+    def walk(
+        self, starts: Float[Array, "rows substates"], uniform: Float[Array, "T rows"]
+    ) -> Int[Array, "T rows"]:
+        """Sample the user's states, with -1 once a sequence has ended."""
+        return paths.walk(starts, self.matrix().values, uniform)
+
     def remaining(self, steps: int) -> Self:
         """Return the transition for what follows this many steps."""
         return self
@@ -74,8 +143,24 @@ class Transition(Part):
         """Return the expected number of moves from each state to each."""
         return statistics
 
+    def arrivals(self, statistics: PyTree) -> Float[Array, " d"]:
+        """Return the expected number of moves into each state, from itself too."""
+        return self.move_counts(statistics).sum(0)
+
+    def counts_by_row(self, moves: Moves, posterior: backward.Posterior) -> Float[Array, "rows d d"]:
+        """Return `move_counts` for each row apart."""
+        return backward.transition_counts(moves, posterior, None)
+
+    def pairs(self, moves: Moves, posterior: backward.Posterior) -> Float[Array, "T rows d d"]:
+        """Return the probability of each move after each step."""
+        return backward.pair_posteriors(moves, posterior)
+
+    def pseudo_counts(self, each: np.ndarray, sticky: float) -> np.ndarray:
+        """Lay out a prior as `maximise` takes it, by default `[d, d]`. `each` is that, or one number."""
+        return each + sticky * np.eye(self.num_states)
+
     def maximise(self, statistics: PyTree, limits: Limits) -> Self:
-        """Return the transition that fits the statistics best. `limits.pseudo_count` is `[d, d]`."""
+        """Return the transition that fits the statistics best, with `pseudo_counts` in `limits`."""
         raise ValueError(f"EM needs {type(self).__name__} to define `maximise`")
 
     def maximise_stationary(self, statistics: PyTree, first: Float[Array, " d"], limits: Limits) -> Self:
@@ -101,7 +186,7 @@ class Transition(Part):
 
     def has_zeros(self) -> bool:
         """Tell whether some move is impossible, or as good as that, so that the chain may never forget."""
-        return bool(self.lower_bound().min() < 1e-60)
+        return bool(self.mixing().least < 1e-60)
 
     @classmethod
     def from_moves(cls, moves: Float[np.ndarray, "d d"], **options: Any) -> Self:
@@ -139,7 +224,7 @@ class Tabular(Transition):
         return self._probs.log_likelihood(statistics)
 
     def maximise(self, statistics: Array, limits: Limits) -> Self:
-        return self.evolve(_probs=self._probs.reestimated(statistics, self.entries(limits.pseudo_count)))
+        return self.evolve(_probs=self._probs.reestimated(statistics, limits.pseudo_count))
 
     def maximise_stationary(self, statistics: Array, first: Array, limits: Limits) -> Self:
         """Iterate the plain M-step, with counts added for the pull that the stationary law passes on."""
@@ -156,7 +241,7 @@ class Tabular(Transition):
         return maximised(damped)
 
     def log_prior(self, limits: Limits) -> Array:
-        return self._probs.log_likelihood(self.entries(limits.pseudo_count))
+        return self._probs.log_likelihood(limits.pseudo_count)
 
     def to_unconstrained(self) -> Array:
         return self._probs.logits()
