@@ -24,7 +24,6 @@ traced_every_verb = jax.jit(every_verb)
 
 def check(found, initial, transition, logs):
     filtered, smoothed, best = found
-    initial, transition = ref.as_stored(initial), ref.as_stored(transition)
     expected = ref.forward_backward(initial, transition, logs)
     ref.assert_log_likelihood(filtered.log_likelihood, expected.log_likelihood, len(logs))
     ref.assert_log_likelihood(smoothed.log_likelihood, expected.log_likelihood, len(logs))
@@ -52,7 +51,7 @@ def test_random_models_match_the_reference(verbs, d, steps, seeds):
             # Long runs of one symbol leave states far behind, and later runs bring them back.
             obs = np.repeat(rng.integers(-1, 4, steps), rng.choice([1, 1, 1, 90], steps))[:steps]
             found = verbs(hf.HMM(initial, transition, emission), obs)
-            check(found, initial, transition, ref.symbol_logs(ref.as_stored(emission), obs))
+            check(found, initial, transition, ref.symbol_logs(emission, obs))
 
 
 @pytest.mark.parametrize("verbs", [every_verb, traced_every_verb], ids=["host", "jit"])
@@ -101,7 +100,7 @@ SMALL_CASES = {
 def test_small_hard_cases(name):
     initial, transition, emission, obs = SMALL_CASES[name]
     found = every_verb(hf.HMM(initial, transition, emission), obs)
-    check(found, initial, transition, ref.symbol_logs(ref.as_stored(emission), obs))
+    check(found, initial, transition, ref.symbol_logs(emission, obs))
 
 
 def test_shared_hard_cases():
@@ -146,8 +145,8 @@ def test_a_batch_wide_enough_for_the_other_layout(d):
         model = hf.HMM(initial, transition, emission)
         (filtered, smoothed, best), symbols = every_verb(model, obs, lengths), hf.predict(model, obs, lengths)
         for row, steps in enumerate(lengths[:5]):
-            logs = ref.symbol_logs(ref.as_stored(emission), obs[row, :steps])
-            expected = ref.forward_backward(ref.as_stored(initial), ref.as_stored(transition), logs)
+            logs = ref.symbol_logs(emission, obs[row, :steps])
+            expected = ref.forward_backward(initial, transition, logs)
             ref.assert_log_likelihood(best.log_prob[row], expected.best, steps)
             for found, wanted in [
                 (filtered.filtered, expected.filtered),
@@ -161,8 +160,9 @@ def test_a_batch_wide_enough_for_the_other_layout(d):
 def test_the_best_path_survives_a_near_tie_at_every_step(steps):
     rng = np.random.default_rng(2)
     for nudge in (1e-7, 1e-6, 1e-5):
-        transition = ref.as_stored(np.full((3, 3), 1 / 3) * (1 + nudge * rng.uniform(-1, 1, (3, 3))))
-        emission = ref.as_stored([[1e-20 * (1 + nudge * k), 1] for k in range(3)])
+        transition = 1 + nudge * rng.uniform(-1, 1, (3, 3))
+        transition /= transition.sum(1, keepdims=True)
+        emission = np.array([[1e-20 * (1 + nudge * k), 1] for k in range(3)])
         initial, obs = np.eye(3)[0], np.zeros(steps, int)
         logs, path = (
             ref.symbol_logs(emission, obs),

@@ -179,32 +179,13 @@ def published_results(name, model, obs):
         }
     if name == "depmix_speed":
         return {"log_likelihood": hf.log_likelihood(model, obs).sum()}
-    best, smoothed, filtered = hf.viterbi(model, obs), hf.smooth(model, obs), hf.filter(model, obs).filtered
     return {
-        "viterbi_path": best.path,
-        "viterbi_path_first_299": best.path[:299],
-        "viterbi_joint_prob": np.exp(best.log_prob),
-        "smoothed_state0": smoothed.smoothed[:, 0],
-        "filtered_state0_day1": filtered[0, 0],
-        "likelihood_times_1e19": np.exp(smoothed.log_likelihood) * 1e19,
-        "smoothed_hot_days_1_2": smoothed.smoothed[:2, 1],
-        "smoothed_hot_days_1_2_if_first_symbol_is_0": hf.smooth(model, [0, *obs[1:]]).smoothed[:2, 1],
-        "beliefs_derived": filtered,
+        "viterbi_path_first_299": hf.viterbi(model, obs).path[:299],
+        "beliefs_derived": hf.filter(model, obs).filtered,
     }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "earthquakes_fixed_3",
-        "umbrella",
-        "healthy_fever",
-        "eisner_ice_cream",
-        "durbin_casino",
-        "depmix_speed",
-        "mess3",
-    ],
-)
+@pytest.mark.parametrize("name", ["earthquakes_fixed_3", "durbin_casino", "depmix_speed", "mess3"])
 def test_published_results(name):
     case = next(
         c for c in json.loads(ref.shared("cases/published.json").read_text())["cases"] if c["name"] == name

@@ -21,7 +21,7 @@ from tests.test_accuracy import SMALL_CASES
 )
 def test_a_call_that_needs_a_safer_strategy(setting):
     initial, transition, emission, obs = SMALL_CASES["revival"]
-    expected = ref.forward_backward(initial, transition, ref.symbol_logs(ref.as_stored(emission), obs))
+    expected = ref.forward_backward(initial, transition, ref.symbol_logs(emission, obs))
     model = hf.HMM(initial, transition, emission)
     with setting():
         found = hf.log_likelihood(model, obs)

@@ -14,7 +14,7 @@ from tests import reference as ref
 @pytest.mark.parametrize("kind", ["dense", "sticky", "left_to_right"])
 def test_two_million_steps(kind):
     steps, rng = 2_000_000, np.random.default_rng(0)
-    initial, transition, emission = map(ref.as_stored, ref.random_parameters(rng, kind, 3, 4))
+    initial, transition, emission = ref.random_parameters(rng, kind, 3, 4)
     # The states come in the order that a left-to-right chain cannot follow.
     obs = np.concatenate([rng.choice(4, steps // 2, p=emission[i] / emission[i].sum()) for i in (2, 1)])
     model, logs = hf.HMM(initial, transition, emission), ref.symbol_logs(emission, obs)
@@ -78,13 +78,13 @@ def test_transfer_matrices_give_the_references_results(strategies, initial, tran
     filtered, smoothed, best = (verb(model, obs, lengths) for verb in (hf.filter, hf.smooth, hf.viterbi))
     assert strategies == ["transfer"] * 3
     for row in range(2):
-        steps, stored = lengths[row], (ref.as_stored(initial), ref.as_stored(transition))
-        logs = ref.symbol_logs(ref.as_stored(emission), obs[row, :steps])
-        expected = ref.forward_backward(*stored, logs)
+        steps, chain = lengths[row], (initial, transition)
+        logs = ref.symbol_logs(emission, obs[row, :steps])
+        expected = ref.forward_backward(*chain, logs)
         ref.assert_log_likelihood(filtered.log_likelihood[row], expected.log_likelihood, steps)
         ref.assert_probabilities(filtered.filtered[row, :steps], expected.filtered)
         ref.assert_probabilities(smoothed.smoothed[row, :steps], expected.smoothed)
-        assert ref.path_score(*stored, logs, best.path[row, :steps]) == pytest.approx(expected.best, abs=1e-4)
+        assert ref.path_score(*chain, logs, best.path[row, :steps]) == pytest.approx(expected.best, abs=1e-4)
     assert not smoothed.smoothed[1, 10_240:].any() and not smoothed.smoothed[2].any()
 
 
@@ -128,7 +128,7 @@ def test_a_batch_that_is_tiled_in_time(kind):
     lengths[[0, 199]] = 1000, 333
     found = hf.filter(hf.HMM(initial, transition, emission), obs, lengths)
     for row in (0, 199):
-        logs = ref.symbol_logs(ref.as_stored(emission), obs[row, : lengths[row]])
+        logs = ref.symbol_logs(emission, obs[row, : lengths[row]])
         expected = ref.forward_backward(initial, transition, logs)
         ref.assert_probabilities(found.filtered[row, : len(logs)], expected.filtered)
         ref.assert_log_likelihood(found.log_likelihood[row], expected.log_likelihood, len(logs))
@@ -141,8 +141,8 @@ def test_many_states_that_mix_only_in_two_steps_keep_the_promise_under_jit():
     initial, transition, emission = ref.random_parameters(rng, "dense", d, 4)
     transition[np.arange(d), rng.permutation(d)] = 1e-8
     transition /= transition.sum(1, keepdims=True)
-    obs, stored = rng.integers(4, size=6000), [ref.as_stored(table) for table in (initial, transition)]
-    expected = ref.forward_backward(*stored, ref.symbol_logs(ref.as_stored(emission), obs))
+    obs, chain = rng.integers(4, size=6000), (initial, transition)
+    expected = ref.forward_backward(*chain, ref.symbol_logs(emission, obs))
     found = jax.jit(hf.smooth)(hf.HMM(initial, transition, emission), obs)
     ref.assert_log_likelihood(found.log_likelihood, expected.log_likelihood, len(obs))
     ref.assert_probabilities(found.smoothed, expected.smoothed)

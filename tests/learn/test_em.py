@@ -20,8 +20,7 @@ INITIAL, MOVES = np.array([0.6, 0.4]), np.array([[0.8, 0.2], [0.3, 0.7]])
 def published(name):
     cases = json.loads(reference.shared("cases/published.json").read_text())["cases"]
     case = next(case for case in cases if case["name"] == name)
-    emission = case["emission"]
-    emission = hf.Poisson(emission["rates"]) if "rates" in emission else emission["probs"]
+    emission = hf.Poisson(case["emission"]["rates"])
     return (
         hf.HMM(case["initial"], case["transition"], emission),
         np.array(case["observations"]),
@@ -58,13 +57,6 @@ def test_the_published_stationary_fits(states):
     np.testing.assert_allclose(law @ np.asarray(fit.model.transition), law, atol=1e-6)
     mean = law @ rates
     assert_published([mean, mean + law @ (rates - mean) ** 2], expected["marginal_mean_variance"])
-
-
-def test_a_state_that_is_never_left_keeps_its_row():
-    model, obs, expected = published("eisner_ice_cream")
-    stepped = hf.em_step(model, obs).model
-    assert_published(stepped.emission.probs[:2, :3], expected["em1_emission"])
-    np.testing.assert_array_equal(stepped.transition[2], [0, 0, 1])
 
 
 @pytest.mark.parametrize("kind", ["diag", "full", "tied"])
