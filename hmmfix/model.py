@@ -44,10 +44,7 @@ class HMM(Frozen):
             if part.num_states != d:
                 raise ValueError(f"initial has {d} states, but {name} has {part.num_states}")
         self.initial_law = Probabilities.of("initial", initial)
-        if state_names is not None:
-            self.state_names = names = tuple(state_names)
-            if not (all(isinstance(name, str) for name in names) and len(set(names)) == len(names) == d):
-                raise ValueError(f"state_names must be {d} different strings, one for each state")
+        self.state_names = _checked_names(state_names, d)
 
     def __repr__(self) -> str:
         return f"HMM(initial={self.initial!r}, transition={self.dynamics!r}, emission={self.emission!r})"
@@ -112,6 +109,10 @@ class HMM(Frozen):
             state_names=self.state_names and tuple(self.state_names[state] for state in order),
         )
 
+    def named(self, state_names: Iterable[str] | None) -> "HMM":
+        """Return the model with these names for its states."""
+        return self.evolve(state_names=_checked_names(state_names, self.num_states))
+
     def without_labels(self) -> "HMM":
         """Return the model as kernels see it."""
         return self.memo(
@@ -140,6 +141,15 @@ class HMM(Frozen):
         """Refuse transitions that vary by step, on behalf of `call`."""
         if not self.dynamics.is_constant:
             raise ValueError(f"{call} needs one transition matrix, but this model's vary by step")
+
+
+def _checked_names(given: Iterable[str] | None, states: int) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    names = tuple(given)
+    if not (all(isinstance(name, str) for name in names) and len(set(names)) == len(names) == states):
+        raise ValueError(f"state_names must be {states} different strings, one for each state")
+    return names
 
 
 class Unconstrained(Frozen):
