@@ -5,52 +5,66 @@ lags and covariates, then the transition's covariates of this step and of the ne
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from hmmfix.data.arrays import as_array, is_table, named_columns, namespace
-from hmmfix.data.batch import Batch
-from hmmfix.part import Regressors
+from hmmfix.alphabet import MISSING
+from hmmfix.data import factors
+from hmmfix.data.arrays import AnyArray, as_array, is_table, namespace
+from hmmfix.data.batch import Batch, Group
 from hmmfix.pytree import is_traced
+from hmmfix.regressors import Regressors
 
 
 def describe(name: str, batch: Batch, given: Any) -> Regressors:
-    """Return the number and the names of the covariates that a fit was given."""
+    """Return the number, the names and the levels of the covariates that a fit was given."""
     if given is None:
         return Regressors()
-    first = given[0] if batch.form == "list" and isinstance(given, list | tuple) else given
-    if is_table(first):
-        return Regressors(len(first.keys()), tuple(first.keys()))
-    shape, leading = as_array(first).shape, 1 + (batch.form == "array")
-    if len(shape) > leading + 1:
+    items = [_as_table(item) for item in _by_sequence(name, batch, given)]
+    if is_table(items[0]):
+        return factors.describe(name, items)
+    shape, leading = as_numbers(name, items[0], Regressors()).shape, 1 + (batch.form == "array")
+    if not leading <= len(shape) <= leading + 1 or 0 in shape[leading:]:
         raise ValueError(f"{name} must be shaped like obs with one more axis, not {shape}")
     return Regressors(math.prod(shape[leading:]))
 
 
-def of_emission(batch: Batch, regressors: Regressors, given: Any) -> Batch:
+def as_lags(values: AnyArray, regressors: Regressors, are_discrete: Sequence[bool]) -> AnyArray:
+    """Code observations `[..., columns]` as regressors: a symbol as indicators, and any gap as NaN."""
+    if not any(are_discrete):
+        return values
+    xp, coded = namespace([values]), []
+    for index, symbols in enumerate(regressors.lagged_symbols or [0] * len(are_discrete)):
+        column = values[..., index, None]
+        is_gap = xp.isnan(column) | ((column == MISSING) & are_discrete[index])
+        others = np.arange(1, symbols).reshape(*[1] * (column.ndim - 1), -1)
+        coded.append(xp.where(is_gap, np.nan, column == others if symbols else column))
+    return xp.concatenate(coded, -1).astype(values.dtype)
+
+
+def of_emission(batch: Batch, regressors: Regressors, given: Any, are_discrete: Sequence[bool]) -> Batch:
     """Add each step's lags and covariates. Those before the start are NaN."""
     widened = []
-    for group, covariates in zip(batch.groups, _read("covariates", batch, regressors, given), strict=True):
-        xp, values = namespace([group.values, covariates]), _as_columns(group.values)
-        gaps = xp.full((len(values), regressors.lags, values.shape[2]), np.nan, values.dtype)
-        past = xp.concatenate([gaps, values], 1)
-        lags = [past[:, start : start + values.shape[1]] for start in reversed(range(regressors.lags))]
+    for group, covariates in zip(batch.groups, read("covariates", batch, regressors, given), strict=True):
+        rule = "they must be finite, or NaN where missing"
+        _reject("covariates", group, covariates, np.isinf, rule, regressors.covariate_labels())
+        xp, values, lags = namespace([group.values, covariates]), _as_columns(group.values), []
+        if regressors.lags:
+            past = as_lags(values, regressors, are_discrete)
+            past = xp.concatenate([xp.full((len(past), regressors.lags, past.shape[2]), np.nan, past.dtype), past], 1)
+            lags = [past[:, start : start + values.shape[1]] for start in reversed(range(regressors.lags))]
         widened.append(group._replace(values=xp.concatenate([values, *lags, covariates], 2)))
     return batch._replace(groups=widened)
 
 
 def of_transition(batch: Batch, regressors: Regressors, given: Any) -> Batch:
     """Add the covariates of the move into each step, and of the move out of it."""
-    widened, name = [], "transition_covariates"
-    for group, covariates in zip(batch.groups, _read(name, batch, regressors, given), strict=True):
+    widened = []
+    for group, covariates in zip(batch.groups, read_for_moves(batch, regressors, given), strict=True):
         xp, steps = namespace([group.values, covariates, group.lengths]), np.arange(covariates.shape[1])
-        if xp is np and (gaps := ~np.isfinite(covariates).all(2) & (steps < group.lengths[:, None])).any():
-            row, position = np.argwhere(gaps)[0]
-            raise ValueError(
-                f"sequence {group.numbers[row]}, position {position}: {name} holds "
-                f"{covariates[row, position].tolist()}, but every move needs finite covariates"
-            )
         # No move follows the last step, so its own covariates stand in.
         has_next = (steps[None] + 1 < group.lengths[:, None])[..., None]
         following = xp.where(has_next, xp.roll(covariates, -1, 1), covariates)
@@ -60,37 +74,75 @@ def of_transition(batch: Batch, regressors: Regressors, given: Any) -> Batch:
     return batch._replace(groups=widened)
 
 
-def _as_columns(values: Any) -> Any:
-    values = values if is_traced(values) else np.asarray(values)
-    values = values.reshape(*values.shape[:2], math.prod(values.shape[2:]))
-    return values if values.dtype.kind == "f" else values.astype(float)
+def read_for_moves(batch: Batch, regressors: Regressors, given: Any) -> list[AnyArray]:
+    """Read a transition's covariates, which can have no gaps."""
+    found = read("transition_covariates", batch, regressors, given)
+    for group, covariates in zip(batch.groups, found, strict=True):
+        rule = "none can be missing or infinite, since every move needs them"
+        _reject("transition_covariates", group, covariates, lambda x: ~np.isfinite(x), rule, regressors.covariate_labels("z"))
+    return found
 
 
-def _read(name: str, batch: Batch, regressors: Regressors, given: Any) -> list[Any]:
+def read(name: str, batch: Batch, regressors: Regressors, given: Any) -> list[AnyArray]:
     """Return `[n, T, covariates]` for each group."""
     count = regressors.covariates
     if (given is None) != (count == 0):
+        named = f" ({', '.join(map(str, regressors.names))})" if regressors.names else ""
         raise ValueError(
-            f"this model takes {count or 'no'} {name}, but {'none' if count else 'some'} were given"
+            f"this model takes {count or 'no'} {name}{named}, but {'none' if count else 'some'} were given"
         )
     if given is None:
         return [np.zeros((*group.values.shape[:2], 0), np.float32) for group in batch.groups]
+    items = [as_numbers(name, item, regressors) for item in _by_sequence(name, batch, given)]
+    items = [x[..., None] if count == 1 and x.ndim == 1 + (batch.form == "array") else x for x in items]
+    if batch.form == "one" and items[0].ndim and len(items[0]) != batch.longest:
+        raise ValueError(
+            f"{name} must have shape {(batch.longest, count)} to match obs, not {items[0].shape}: "
+            f"its length is {len(items[0])} rows, but each of the {batch.longest} steps needs one"
+        )
+    return batch.align(name, items if batch.form == "list" else items[0], (count,))
 
-    def numbers(item: Any) -> Any:
-        if not is_traced(item):
-            item = (
-                named_columns(item, regressors.names or tuple(item.keys()))
-                if is_table(item)
-                else as_array(item)
-            )
-            try:
-                item = item if item.dtype.kind == "f" else item.astype(float)
-            except ValueError as error:
-                raise ValueError(
-                    f"{name} must be numbers, so code labels as columns of 0 and 1: {error}"
-                ) from None
-        return item[..., None] if count == 1 and item.ndim == 1 + (batch.form == "array") else item
 
-    if batch.form == "list" and not isinstance(given, list | tuple):
-        raise ValueError(f"obs is a list of sequences, so {name} must be a list too")
-    return batch.align(name, list(map(numbers, given)) if batch.form == "list" else numbers(given), (count,))
+def _by_sequence(name: str, batch: Batch, given: Any) -> list[Any]:
+    if batch.form != "list":
+        return [given]
+    if is_table(given) or not (isinstance(given, list | tuple) or len(given) == batch.size) or not len(given):
+        raise ValueError(f"obs is a list of sequences, so {name} must be a list too: hf.split cuts a table up")
+    return list(given)
+
+
+def _as_table(item: Any) -> Any:
+    """Make a table of a pandas column that has a name."""
+    return {item.name: item} if hasattr(item, "iloc") and item.ndim == 1 and isinstance(item.name, str) else item
+
+
+def as_numbers(name: str, item: Any, regressors: Regressors) -> AnyArray:
+    if is_traced(item):
+        return jnp.stack([item[key] for key in regressors.names or item], -1) if is_table(item) else jnp.asarray(item)
+    if is_table(item):
+        return factors.coded(name, item, regressors)
+    if any(regressors.levels) and len(regressors.levels) == 1 and as_array(item).dtype == object:
+        return factors.coded(name, dict(zip(regressors.names or (), [item], strict=True)), regressors)
+    try:
+        values = as_array(item)
+        return values if values.dtype.kind == "f" else values.astype(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be numbers, or a data frame if some are labels: {error}") from None
+
+
+def _reject(name: str, group: Group, covariates: AnyArray, is_wrong: Callable[[Any], np.ndarray], rule: str, labels: Sequence[str]) -> None:
+    if is_traced([covariates, group.lengths]) or not (wrong := is_wrong(covariates)).any():
+        return
+    wrong &= (np.arange(covariates.shape[1]) < group.lengths[:, None])[..., None]
+    if wrong.any():
+        row, position, column = np.argwhere(wrong)[0]
+        raise ValueError(
+            f"sequence {group.numbers[row]}, position {position}: {name} holds "
+            f"{covariates[row, position, column]} in column {labels[column]!r}, but {rule}"
+        )
+
+
+def _as_columns(values: AnyArray) -> AnyArray:
+    values = values if is_traced(values) else np.asarray(values)
+    values = values.reshape(*values.shape[:2], math.prod(values.shape[2:]))
+    return values if values.dtype.kind == "f" else values.astype(float)
