@@ -19,6 +19,7 @@ from .emissions.bernoulli import Bernoulli as Bernoulli
 from .emissions.conditional import Conditional as Conditional
 from .emissions.gamma import Gamma as Gamma
 from .emissions.gaussian import Gaussian as Gaussian
+from .emissions.gaussian_regression import GaussianRegression as GaussianRegression
 from .emissions.log_likelihoods import LogLikelihoods as LogLikelihoods
 from .emissions.mixture import GaussianMixture as GaussianMixture
 from .emissions.negative_binomial import NegativeBinomial as NegativeBinomial
@@ -56,3 +57,4 @@ from .streaming import Stream as Stream
 from .streaming import stream as stream
 from .transitions import Transition as Transition
 from .transitions.banded import Banded as Banded
+from .transitions.logistic import LogisticTransition as LogisticTransition

@@ -15,6 +15,7 @@ from hmmfix.constraints import PROBABILITY, REAL, Constraint
 from hmmfix.parameters import Reals
 from hmmfix.probabilities import Probabilities, Role
 from hmmfix.pytree import Frozen
+from hmmfix.regressors import Regressors as Regressors
 
 T = TypeVar("T")
 # A part as a model file holds it: plain values and float64 arrays, by key.
@@ -67,19 +68,6 @@ class Units(NamedTuple):
     def standardise(self, values: np.ndarray) -> np.ndarray:
         is_same = not self.shift.any() and (self.scale == 1).all()
         return values if is_same else (values - self.shift) / self.scale
-
-
-class Regressors(NamedTuple):
-    """What a part depends on beside the state. A step holds the lags, then the covariates."""
-
-    covariates: int = 0
-    names: tuple[str, ...] | None = None  # If set, a data frame's columns are picked by these names.
-    lags: int = 0
-    lagged_columns: int = 0
-
-    @property
-    def width(self) -> int:
-        return self.lags * self.lagged_columns + self.covariates
 
 
 class Estimate(NamedTuple):
@@ -189,6 +177,9 @@ class Part(Frozen):
         """Return the units in which to fit `values[n, columns]`, so that the user's own do not matter."""
         return Units.none(values.shape[1])
 
+    def require_identifiable(self, values: np.ndarray) -> None:
+        """Refuse `values[n, columns]` from which no fit could tell the parameters apart."""
+
     def to_layout(self) -> Layout:
         """Return the keys of a built-in part in a model file. By default, the constructor's arguments."""
         keys = inspect.signature(type(self)).parameters
@@ -202,6 +193,11 @@ class Part(Frozen):
         required = [key for key, about in keys.items() if about.default is about.empty]
         require_keys(layout, str(cls.saved_as), required, [key for key in keys if key not in required])
         return cls(**layout)
+
+    @classmethod
+    def from_saved(cls, layout: Layout, regressors: Regressors) -> Self:
+        """`from_layout` for a part that takes these regressors."""
+        return cls.from_layout(layout)
 
     def _parameters(self) -> Iterator[tuple[str, Any]]:
         return ((name, value) for name, value in vars(self).items() if name not in self.static)

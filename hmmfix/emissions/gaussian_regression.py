@@ -6,14 +6,13 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtr
 from jaxtyping import Array, Float, Int, PyTree
 
 from hmmfix import linear, parameters
-from hmmfix.constraints import POSITIVE
 from hmmfix.data.arrays import AnyArray
 from hmmfix.emissions.base import Weights
 from hmmfix.emissions.gaussian import LOG_2PI, Gaussian
+from hmmfix.emissions.laws import Law, Normal
 from hmmfix.emissions.moments import Moments
 from hmmfix.emissions.regression import Declared, Regression, design_of
 from hmmfix.kernels.semirings import einsum
@@ -36,6 +35,7 @@ class GaussianRegression(Regression):
     fit_names = {name: Gaussian.fit_names[name] for name in ("gaussian", "gaussian-full", "gaussian-tied")}
     spread_names = ("spread", "variance", "variances", "covariance", "covariances")
     m_step_can_freeze = True
+    is_linear_in_lags = True
 
     def __init__(
         self,
@@ -93,10 +93,9 @@ class GaussianRegression(Regression):
         log_scales = jnp.log(jnp.diagonal(factor, axis1=1, axis2=2))[..., None]
         return -(0.5 * (whitened**2 + LOG_2PI) + log_scales).sum(1).T
 
-    def cdf(self, x: Array) -> Float[Array, "n d D"]:
-        x, covariates = self.split(x)
-        residuals = x.reshape(len(x), -1).T[None] - self._means(covariates)
-        return ndtr(residuals / jnp.sqrt(self._variances())).transpose(2, 0, 1)
+    def laws(self, steps: np.ndarray) -> list[Law]:
+        means = self._predictor_on_host(steps).reshape(len(steps), self.num_states, -1)
+        return list(map(Normal, np.moveaxis(means, -1, 0), np.sqrt(self._noise().moments()[1]).T))
 
     def sample_given(self, key: Array, states: Int[Array, " n"], covariates: Array) -> Array:
         means = self._means(covariates)[states, :, jnp.arange(len(states))]
@@ -160,7 +159,7 @@ class GaussianRegression(Regression):
         design, points = design_of(covariates, regressors), x.reshape(len(x), -1)
         coefficients = linear.least_squares(design, points, weights).reshape(len(sizes), *x.shape[1:], -1)
         fitted = cls.assemble(_coefficients=linear.wrapped(coefficients), regressors=regressors)
-        fitted = fitted._sharing([*([shared] if isinstance(shared, str) else shared), *["spread"] * tied], sizes)
+        fitted = fitted._sharing([*shared, *["spread"] * tied], sizes)
         residuals = points.T - fitted.coefficients.reshape(len(sizes), -1, design.shape[1]) @ design.T
         scatter = (residuals * weights.T[:, None]) @ residuals.swapaxes(1, 2)
         pooled = scatter.sum(0) / sizes.sum()
@@ -184,17 +183,11 @@ class GaussianRegression(Regression):
         self._noise().check()
 
     def estimates(self) -> dict[str, Estimate]:
-        covariances = self._noise()._covariances.widened()
-        variances = jnp.diagonal(covariances, axis1=-2, axis2=-1) if self.is_full else covariances
-        found = super().estimates() | {"variance": Estimate(variances, POSITIVE, self._output_labels())}
-        if self.is_full and self.event_shape[0] > 1:
-            (names,), pairs = self._output_labels(), np.triu_indices(self.event_shape[0], 1)
-            labels = tuple(f"{names[i]}~{names[j]}" for i, j in zip(*pairs, strict=True))
-            found["covariance"] = Estimate(covariances[..., pairs[0], pairs[1]], labels=(labels,))
-        return found
+        of_noise = self._noise().estimates()
+        return super().estimates() | {name: found for name, found in of_noise.items() if name != "means"}
 
     def _output_labels(self) -> tuple[tuple[str, ...], ...]:
-        return tuple(self.names or tuple(f"y{at + 1}" for at in range(size)) for size in self.event_shape)
+        return (self.names,) if self.names else ()
 
     def sort_keys(self, x: np.ndarray) -> list[np.ndarray]:
         return [*super().sort_keys(x), np.asarray(self.covariances).reshape(self.num_states, -1)[:, 0]]

@@ -12,6 +12,7 @@ from hmmfix.data.survey import Column, Expected, Survey
 from hmmfix.emissions.base import Emission
 from hmmfix.emissions.categorical import Categorical
 from hmmfix.emissions.product import Product
+from hmmfix.emissions.regression import SPREADS
 from hmmfix.part import Regressors
 
 # A name, "auto" or a class of the user's own; or one of these for each column.
@@ -76,7 +77,7 @@ def template(found: Survey, request: Request) -> Emission:
         chosen = [family_for(c) if name == "auto" else name for name, c in zip(given, columns, strict=True)]
 
     names = tuple(column.name for column in columns if column.name is not None) or None
-    builder = _Builder(request, len(columns))
+    builder = _Builder(request, chosen, columns)
     is_one_family = (
         isinstance(asked, str | type) and len(set(chosen)) == 1 and not isinstance(found.obs, Mapping)
     )
@@ -132,18 +133,36 @@ def _look_up(asked: Any, with_covariates: bool) -> tuple[type[Emission], Mapping
 
 
 class _Builder:
-    def __init__(self, request: Request, num_columns: int) -> None:
-        self.request = request
-        self.regressors = request.regressors._replace(
-            lagged_columns=num_columns * bool(request.regressors.lags)
-        )
+    def __init__(self, request: Request, chosen: list[Family], columns: list[Column]) -> None:
+        self.request, self.regressors = request, request.regressors
         self.unused = {name for name, value in request.options.items() if value is not None}
+        self.lacks_spread = bool(set(request.options.get("shared") or ()) & set(SPREADS) - set(self.regressors.labels()))
+        # Beside a regression, a column whose family is given as a plain class goes without the regressors.
+        self.plain = {name for name in chosen if isinstance(name, type) and not getattr(name, "takes_covariates", True)}
+        self.plain = set() if self.plain == set(chosen) else self.plain
+        if self.regressors.lags:
+            self.regressors = self._with_lagged(chosen, columns)
+
+    def _with_lagged(self, chosen: list[Family], columns: list[Column]) -> Regressors:
+        """Name the columns of a lag. A symbol becomes an indicator for each of its values but the first."""
+        names, symbols = [], []
+        for number, (family, column) in enumerate(zip(chosen, columns, strict=True)):
+            name = f"y{number + 1}" if column.name is None else column.name
+            is_symbol = "alphabet" in inspect.signature(_look_up(family, family not in self.plain)[0].from_weights).parameters
+            found = self._symbols(column) if is_symbol else {"alphabet": None, "symbols": 0}
+            labels = found["alphabet"].labels if found["alphabet"] else range(found["symbols"])
+            names += [f"{name}={label}" for label in labels[1:]] if is_symbol else [name]
+            symbols.append(found["symbols"])
+        return self.regressors._replace(
+            lagged_columns=len(names), lagged_names=tuple(names), lagged_symbols=tuple(symbols) * any(symbols)
+        )
 
     def takes_vectors(self, name: Family) -> bool:
         return _look_up(name, bool(self.regressors.width))[0].event_shape is not Emission.event_shape
 
     def build(self, name: Family, columns: list[Column], is_vector: bool) -> Emission:
-        family, meant = _look_up(name, bool(self.regressors.width))
+        regressors = Regressors() if name in self.plain else self.regressors
+        family, meant = _look_up(name, bool(regressors.width))
         takes, options = inspect.signature(family.from_weights).parameters, dict(meant)
         if "alphabet" in takes:
             options |= self._symbols(columns[0])
@@ -157,8 +176,9 @@ class _Builder:
 
         rng = np.random.default_rng(0)
         x = np.stack([_sample(rng, column, family) for column in columns], 1)
-        if self.regressors.width:
-            options["covariates"] = rng.normal(size=(len(x), self.regressors.width))
+        if regressors.width:
+            options["covariates"] = rng.normal(size=(len(x), regressors.width))
+            options |= {"regressors": regressors} if "regressors" in takes else {}
         weights = rng.dirichlet(np.ones(self.request.num_states), len(x))
         with np.errstate(all="ignore"):  # A value outside the support is named later, with its place.
             emission = family.from_weights(x if is_vector else x[:, 0], weights, **options)
@@ -166,7 +186,9 @@ class _Builder:
             raise ValueError(
                 f"{family.__name__}.from_weights gave {emission.num_states} states, not {weights.shape[1]}"
             )
-        return emission.evolve(regressors=self.regressors)
+        self.unused -= {"offset"} if getattr(family, "takes_offset", False) else set()
+        self.lacks_spread &= not getattr(family, "spread_names", ())
+        return emission.evolve(regressors=regressors)
 
     def _symbols(self, column: Column) -> dict[str, Any]:
         given, unknown = self.request.options.get("alphabet"), self.request.options.get("unknown")
@@ -190,6 +212,8 @@ class _Builder:
     def require_all_used(self) -> None:
         if self.unused:
             raise ValueError(f"`{min(self.unused)}` applies to none of the emission families of this fit")
+        if self.lacks_spread:
+            raise ValueError("`shared` names a spread, but none of the emission families of this fit has one")
 
 
 def _sample(rng: np.random.Generator, column: Column, family: type[Emission]) -> np.ndarray:

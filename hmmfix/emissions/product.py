@@ -170,6 +170,10 @@ class Product(Emission):
         pairs = zip(self.columns(units.shift), self.columns(units.scale), strict=True)
         return self.evolve(parts=tuple(p.rescaled(Units(a.ravel(), b.ravel())) for (p, a), (_, b) in pairs))
 
+    def require_identifiable(self, values: np.ndarray) -> None:
+        for part, own in self.columns(values):
+            part.require_identifiable(own.reshape(len(own), -1))
+
     def check(self) -> None:
         for part in self.parts:
             part.check()

@@ -126,7 +126,17 @@ class Regression(Conditional):
         found = linear.predictor(self._coefficients.widened(), self._columns(covariates))
         if self.regressors.offset is None or not self.takes_offset:
             return found
-        return found + covariates[:, self.regressors.offset - self.regressors.covariates][None]
+        return found + jnp.expand_dims(self.offsets(covariates, self.regressors), 0)
+
+    def _predictor_on_host(self, steps: np.ndarray) -> Float[np.ndarray, "n d *outputs"]:
+        covariates = self.split(np.asarray(steps, np.float64))[1]
+        found = np.asarray(self.coefficients) @ design_of(covariates, self.regressors).T
+        return np.moveaxis(found + self.offsets(covariates, self.regressors), -1, 0)
+
+    @classmethod
+    def offsets(cls, covariates: AnyArray, regressors: Regressors) -> AnyArray | float:
+        has_offset = cls.takes_offset and regressors.offset is not None
+        return covariates[:, regressors.offset - regressors.covariates] if has_offset else 0.0  # type: ignore[operator]
 
     def _filled(self, steps: Array) -> tuple[Array, Array, Array]:
         """Split blanked steps, with zeros for the missing ones, and mark those that are not."""
@@ -176,7 +186,7 @@ class Regression(Conditional):
 
     def _sharing(self, names: Collection[str], sizes: np.ndarray) -> Self:
         """Return the rough fit with the named coefficients made the same, by an average over the states."""
-        terms, tied = self._meant_by([names] if isinstance(names, str) else names)
+        terms, tied = self._meant_by(names)
         coefficients = np.array(self.coefficients)
         coefficients[..., terms] = np.average(coefficients[..., terms], 0, sizes) if terms else 0
         return self.evolve(_coefficients=linear.wrapped(coefficients), shared_terms=terms, tied=tied)
@@ -206,7 +216,7 @@ class Regression(Conditional):
         return list((np.asarray(self.coefficients) @ typical).reshape(self.num_states, -1).T)
 
 
-SPREADS = ("spread", "variance", "variances", "covariance", "covariances", "dispersion", "dispersions")
+SPREADS = ("spread", "variance", "variances", "covariance", "covariances", "size", "sizes")
 
 
 def _sloped(regressors: Regressors) -> np.ndarray:

@@ -20,6 +20,8 @@ class Statistics(NamedTuple):
         """Return a function of the model that has the log-likelihood's gradient, by Fisher's identity."""
         of_emission = sum(jax.tree.leaves(jax.tree.map(_inner_product, self.emission, model.emission)))
         of_transition = model.dynamics.expected_log_likelihood(self.transition)
+        if model.dynamics.sets_initial:
+            return of_transition + of_emission
         return model.initial_law.log_likelihood(self.initial) + of_transition + of_emission
 
 

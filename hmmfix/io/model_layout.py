@@ -67,7 +67,7 @@ def _describe_part(part: Part) -> Layout:
             layout["parts"] = list(map(_describe_part, layout["parts"]))
     if (names := getattr(part, "names", None)) is not None:
         layout["names"] = names
-    return layout | ({"regressors": part.regressors._asdict()} if part.regressors.width else {})
+    return layout | ({"regressors": part.regressors.to_layout()} if part.regressors.width else {})
 
 
 def _build_part(base: type[P], given: Mapping[str, Any]) -> P:
@@ -75,7 +75,7 @@ def _build_part(base: type[P], given: Mapping[str, Any]) -> P:
     name, names, regressors = (
         str(layout.pop(naming, None)),
         layout.pop("names", None),
-        layout.pop("regressors", {}),
+        Regressors.from_layout(layout.pop("regressors", {})),
     )
     if "fields" in layout:
         fields = {key: _build_field(value) for key, value in layout["fields"].items()}
@@ -87,10 +87,9 @@ def _build_part(base: type[P], given: Mapping[str, Any]) -> P:
             raise ValueError(f"the {what}'s {naming} is {name!r}, but must be one of {', '.join(known)}")
         if isinstance(layout.get("parts"), list):
             layout["parts"] = [_build_part(base, each) for each in layout["parts"]]
-        part = known[name.lower()].from_layout(layout)
-    if regressors:
-        columns = regressors.get("names")
-        part = part.evolve(regressors=Regressors(**regressors | {"names": columns and tuple(columns)}))
+        part = known[name.lower()].from_saved(layout, regressors)
+    if regressors.width:
+        part = part.evolve(regressors=regressors)
     if names is None:
         return part
     if not (shape := getattr(part, "event_shape", ())) == (len(names),) == (len(set(names)),):

@@ -35,6 +35,8 @@ def fit(
     *,
     covariates: Any = None,
     lags: int | None = None,
+    offset: str | int | None = None,
+    shared: Collection[str] = (),
     transition_covariates: Any = None,
     structure: str | None = None,
     start: HMM | None = None,
@@ -66,6 +68,9 @@ def fit(
             layers of N), or "auto", which picks one of the first two by size.
         covariates: What the emissions depend on beside the state: like `obs` with one more axis, or a frame.
         lags: How many past observations they depend on.
+        offset: The name or number of a covariate whose slope is fixed at 1, such as a log-exposure.
+        shared: What all states of a regression have in common: "intercept", a covariate's name, "lag1",
+            "lags", "covariates", or "spread" (the variance, or the negative binomial's size).
         transition_covariates: What the transitions depend on. Row t drives the move into step t.
         structure: The kind of transition: "dense" (the default), "banded" or "left-to-right".
         start: The one model to begin from. It sets the family and the order of states; its zeros stay.

@@ -52,6 +52,8 @@ class Settings:
     seed: int = 0
     covariates: Any = None
     lags: int | None = None
+    offset: str | int | None = None
+    shared: Collection[str] = ()
     transition_covariates: Any = None
     structure: str | None = None
     start: HMM | None = None
@@ -89,6 +91,10 @@ class Settings:
             raise ValueError(f"tolerance is {self.tolerance}, but it cannot be negative")
         if self.prior is not None and not isinstance(self.prior, Prior):
             raise ValueError(f"prior must be an hmmfix.Prior, not {type(self.prior).__name__}")
+        if isinstance(self.start, HMM) and self.start.dynamics.sets_initial:
+            object.__setattr__(self, "stationary", True)
+        if self.stationary and self.transition_covariates is not None and self.prior and np.any(self.prior.initial):
+            raise ValueError("a stationary start that follows the transition covariates takes no prior")
         if self.stationary and "initial" in self.frozen_names:
             raise ValueError("the initial law cannot be both frozen and stationary")
         self._check_method()
@@ -119,6 +125,8 @@ class Settings:
             raise ValueError(f"num_states is {self.num_states}, but start has {start.num_states} states")
         if start.dynamics.num_moves:
             start.require_constant_transition("fit")
+        if self.shared or self.offset is not None:
+            raise ValueError("the start settles `shared` and `offset`: give them to its emission instead")
         if (self.starts or 1) > 1:
             raise ValueError(f"`start` is the only start, so starts cannot be {self.starts}")
         for name, own in self._settled_by(start).items():
