@@ -76,7 +76,9 @@ def require_independent(what: str, labels: Sequence[str], values: np.ndarray) ->
     if not labels:
         return
     if len(values) <= len(labels):
-        raise ValueError(f"{len(values)} usable steps are too few to fit an intercept and {len(labels)} slopes")
+        raise ValueError(
+            f"{len(values)} usable steps are too few to fit an intercept and {len(labels)} slopes"
+        )
     values = values.astype(np.float64)
     centred = values - values.mean(0)
     spreads = centred.std(0)

@@ -72,7 +72,9 @@ class Regressors(NamedTuple):
             return tuple(map(hashable, value)) if isinstance(value, list | tuple) else value
 
         if unknown := layout.keys() - set(cls._fields):
-            raise ValueError(f"{min(unknown)!r} is no key of regressors, which takes {', '.join(cls._fields)}")
+            raise ValueError(
+                f"{min(unknown)!r} is no key of regressors, which takes {', '.join(cls._fields)}"
+            )
         found = cls(**{key: hashable(value) for key, value in layout.items()})
         if len(labels := found.covariate_labels()) != found.covariates:
             raise ValueError(f"regressors has {found.covariates} covariates, but names {len(labels)}")

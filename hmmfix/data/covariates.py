@@ -54,7 +54,9 @@ def of_emission(batch: Batch, regressors: Regressors, given: Any, are_discrete: 
         xp, values, lags = namespace([group.values, covariates]), _as_columns(group.values), []
         if regressors.lags:
             past = as_lags(values, regressors, are_discrete)
-            past = xp.concatenate([xp.full((len(past), regressors.lags, past.shape[2]), np.nan, past.dtype), past], 1)
+            past = xp.concatenate(
+                [xp.full((len(past), regressors.lags, past.shape[2]), np.nan, past.dtype), past], 1
+            )
             lags = [past[:, start : start + values.shape[1]] for start in reversed(range(regressors.lags))]
         widened.append(group._replace(values=xp.concatenate([values, *lags, covariates], 2)))
     return batch._replace(groups=widened)
@@ -79,7 +81,14 @@ def read_for_moves(batch: Batch, regressors: Regressors, given: Any) -> list[Any
     found = read("transition_covariates", batch, regressors, given)
     for group, covariates in zip(batch.groups, found, strict=True):
         rule = "none can be missing or infinite, since every move needs them"
-        _reject("transition_covariates", group, covariates, lambda x: ~np.isfinite(x), rule, regressors.covariate_labels("z"))
+        _reject(
+            "transition_covariates",
+            group,
+            covariates,
+            lambda x: ~np.isfinite(x),
+            rule,
+            regressors.covariate_labels("z"),
+        )
     return found
 
 
@@ -89,7 +98,7 @@ def read(name: str, batch: Batch, regressors: Regressors, given: Any) -> list[An
     if (given is None) != (count == 0):
         named = f" ({', '.join(map(str, regressors.names))})" if regressors.names else ""
         raise ValueError(
-            f"this model takes {count or 'no'} {name}{named}, but {'none' if count else 'some'} were given"
+            f"this model takes {count or 'no'} {name}, but {'none' if count else 'some'} were given{named}"
         )
     if given is None:
         return [np.zeros((*group.values.shape[:2], 0), np.float32) for group in batch.groups]
@@ -107,18 +116,26 @@ def _by_sequence(name: str, batch: Batch, given: Any) -> list[Any]:
     if batch.form != "list":
         return [given]
     if is_table(given) or not (isinstance(given, list | tuple) or len(given) == batch.size) or not len(given):
-        raise ValueError(f"obs is a list of sequences, so {name} must be a list too: hf.split cuts a table up")
+        raise ValueError(
+            f"obs is a list of sequences, so {name} must be a list too: hf.split cuts a table up"
+        )
     return list(given)
 
 
 def _as_table(item: Any) -> Any:
     """Make a table of a pandas column that has a name."""
-    return {item.name: item} if hasattr(item, "iloc") and item.ndim == 1 and isinstance(item.name, str) else item
+    return (
+        {item.name: item} if hasattr(item, "iloc") and item.ndim == 1 and isinstance(item.name, str) else item
+    )
 
 
 def as_numbers(name: str, item: Any, regressors: Regressors) -> AnyArray:
     if is_traced(item):
-        return jnp.stack([item[key] for key in regressors.names or item], -1) if is_table(item) else jnp.asarray(item)
+        return (
+            jnp.stack([item[key] for key in regressors.names or item], -1)
+            if is_table(item)
+            else jnp.asarray(item)
+        )
     if is_table(item):
         return factors.coded(name, item, regressors)
     if any(regressors.levels) and len(regressors.levels) == 1 and as_array(item).dtype == object:
@@ -130,7 +147,14 @@ def as_numbers(name: str, item: Any, regressors: Regressors) -> AnyArray:
         raise ValueError(f"{name} must be numbers, or a data frame if some are labels: {error}") from None
 
 
-def _reject(name: str, group: Group, covariates: AnyArray, is_wrong: Callable[[Any], np.ndarray], rule: str, labels: Sequence[str]) -> None:
+def _reject(
+    name: str,
+    group: Group,
+    covariates: AnyArray,
+    is_wrong: Callable[[Any], np.ndarray],
+    rule: str,
+    labels: Sequence[str],
+) -> None:
     if is_traced([covariates, group.lengths]) or not (wrong := is_wrong(covariates)).any():
         return
     wrong &= (np.arange(covariates.shape[1]) < group.lengths[:, None])[..., None]

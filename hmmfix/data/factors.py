@@ -46,7 +46,9 @@ def _column(what: str, table: Any, name: str) -> np.ndarray:
     try:
         return as_array(table[name])
     except ValueError:
-        raise ValueError(f"{what}, column {name!r}: it holds neither numbers nor labels, so convert or drop it") from None
+        raise ValueError(
+            f"{what}, column {name!r}: it holds neither numbers nor labels, so convert or drop it"
+        ) from None
 
 
 def _label(value: object) -> str | None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from hmmfix import linear, parameters
+from hmmfix import linear
 from hmmfix.data.arrays import AnyArray
 from hmmfix.emissions.base import Weights
 from hmmfix.emissions.gaussian import LOG_2PI, Gaussian
@@ -69,11 +69,15 @@ class GaussianRegression(Regression):
         """Return the law of the residuals, which knows how to check, rescale and free a covariance."""
         zeros = np.zeros(self._coefficients.high.shape[:-1], self._covariances.high.dtype)
         own = Reals(*(array[0] for array in self._covariances)) if self.tied else self._covariances
-        return Gaussian.assemble(_means=Reals(zeros, zeros), _covariances=own, tied=self.tied, names=self.names)
+        return Gaussian.assemble(
+            _means=Reals(zeros, zeros), _covariances=own, tied=self.tied, names=self.names
+        )
 
     def _with_covariances(self, covariances: AnyArray, states: int) -> Self:
         """Take the covariances of `_noise`, of which a tied one has no axis for the states."""
-        return self.evolve(_covariances=linear.wrapped(covariances[None].repeat(states, 0) if self.tied else covariances))
+        return self.evolve(
+            _covariances=linear.wrapped(covariances[None].repeat(states, 0) if self.tied else covariances)
+        )
 
     def _means(self, covariates: Array) -> Float[Array, "d D n"]:
         return self.predictor(covariates).reshape(self.num_states, -1, len(covariates))
@@ -104,7 +108,9 @@ class GaussianRegression(Regression):
     def statistics(self, x: Array, weights: Weights) -> Float[Array, "d Q Q"]:
         """Return the weighted products of 1, the regressors and the observation with each other."""
         x, covariates, seen = self._filled(x)
-        rows = jnp.concatenate([seen[None].astype(x.dtype), self._columns(covariates), x.reshape(len(x), -1).T])
+        rows = jnp.concatenate(
+            [seen[None].astype(x.dtype), self._columns(covariates), x.reshape(len(x), -1).T]
+        )
         return einsum("din,jn->dij", weights.T[:, None].astype(x.dtype) * rows[None], rows)
 
     def maximise(self, statistics: Float[Array, "d Q Q"], limits: Limits) -> Self:
@@ -114,8 +120,12 @@ class GaussianRegression(Regression):
         columns = coefficients.shape[1]
         if "coefficients" not in limits.frozen:
             gram = statistics[:, :terms, :terms]
-            coefficients += self._change(gram, statistics[:, :terms, terms:] - einsum("dpq,diq->dpi", gram, coefficients))
-        to_residuals = jnp.concatenate([-coefficients, jnp.broadcast_to(jnp.eye(columns), (d, columns, columns))], 2)
+            coefficients += self._change(
+                gram, statistics[:, :terms, terms:] - einsum("dpq,diq->dpi", gram, coefficients)
+            )
+        to_residuals = jnp.concatenate(
+            [-coefficients, jnp.broadcast_to(jnp.eye(columns), (d, columns, columns))], 2
+        )
         scatter = einsum("diq,djq->dij", einsum("dip,dpq->diq", to_residuals, statistics), to_residuals)
         scatter = (scatter + scatter.mT) / 2 if self.is_full else jnp.diagonal(scatter, axis1=1, axis2=2)
         weight, zeros = jnp.broadcast_to(statistics[:, 0, :1], (d, columns)), jnp.zeros((d, columns))
@@ -137,7 +147,9 @@ class GaussianRegression(Regression):
         eliminated = jnp.linalg.solve(gram[:, own][:, :, own], system[:, own])
         left = system[:, shared] - einsum("dso,dok->dsk", gram[:, shared][:, :, own], eliminated)
         covariances = self._covariances.widened()
-        precisions = jnp.linalg.inv(covariances) if self.is_full else jnp.eye(columns)[None] / self._variances()
+        precisions = (
+            jnp.linalg.inv(covariances) if self.is_full else jnp.eye(columns)[None] / self._variances()
+        )
         pooled = einsum("dst,dij->sitj", left[..., :-columns], precisions).reshape(len(shared) * columns, -1)
         pull = einsum("dsj,dij->si", left[..., -columns:], precisions)
         common = jnp.linalg.solve(pooled, pull.ravel()).reshape(pull.shape)
@@ -214,7 +226,9 @@ class GaussianRegression(Regression):
         return {key: params[key] for key in ("log_scales", "shears") if key in params}
 
     def from_unconstrained(self, params: dict[str, PyTree]) -> Self:
-        noise = Gaussian.assemble().from_unconstrained(self._of_noise(params) | {"means": 0.0, "mean_shifts": 0.0})
+        noise = Gaussian.assemble().from_unconstrained(
+            self._of_noise(params) | {"means": 0.0, "mean_shifts": 0.0}
+        )
         return super().from_unconstrained(params)._with_covariances(noise.covariances, len(params["own"]))
 
     def roles(self) -> dict[str, np.ndarray]:

@@ -136,9 +136,13 @@ class _Builder:
     def __init__(self, request: Request, chosen: list[Family], columns: list[Column]) -> None:
         self.request, self.regressors = request, request.regressors
         self.unused = {name for name, value in request.options.items() if value is not None}
-        self.lacks_spread = bool(set(request.options.get("shared") or ()) & set(SPREADS) - set(self.regressors.labels()))
+        self.lacks_spread = bool(
+            set(request.options.get("shared") or ()) & set(SPREADS) - set(self.regressors.labels())
+        )
         # Beside a regression, a column whose family is given as a plain class goes without the regressors.
-        self.plain = {name for name in chosen if isinstance(name, type) and not getattr(name, "takes_covariates", True)}
+        self.plain = {
+            name for name in chosen if isinstance(name, type) and not getattr(name, "takes_covariates", True)
+        }
         self.plain = set() if self.plain == set(chosen) else self.plain
         if self.regressors.lags:
             self.regressors = self._with_lagged(chosen, columns)
@@ -148,7 +152,10 @@ class _Builder:
         names, symbols = [], []
         for number, (family, column) in enumerate(zip(chosen, columns, strict=True)):
             name = f"y{number + 1}" if column.name is None else column.name
-            is_symbol = "alphabet" in inspect.signature(_look_up(family, family not in self.plain)[0].from_weights).parameters
+            is_symbol = (
+                "alphabet"
+                in inspect.signature(_look_up(family, family not in self.plain)[0].from_weights).parameters
+            )
             found = self._symbols(column) if is_symbol else {"alphabet": None, "symbols": 0}
             labels = found["alphabet"].labels if found["alphabet"] else range(found["symbols"])
             names += [f"{name}={label}" for label in labels[1:]] if is_symbol else [name]

@@ -46,7 +46,7 @@ class Regression(Conditional):
         offset: str | int | None = None,
         symbols: int = 0,
     ) -> None:
-        """Set the coefficients, and what they are the coefficients of. A lagged symbol has `symbols` values."""
+        """Set the coefficients and their regressors. A lagged symbol has `symbols` values."""
         self._coefficients, slopes = coefficients, coefficients.high.shape[-1] - 1
         if isinstance(covariates, Regressors):
             self.regressors = covariates
@@ -55,7 +55,9 @@ class Regression(Conditional):
             columns = (symbols - 1 if symbols else math.prod(self.event_shape)) * bool(lags)
             count = max(slopes - lags * columns, 0) + (offset is not None)
             declared = Regressors.of(count if covariates is None else covariates).with_offset(offset)
-            self.regressors = declared._replace(lags=lags, lagged_columns=columns, lagged_symbols=(symbols,) * bool(symbols and lags))
+            self.regressors = declared._replace(
+                lags=lags, lagged_columns=columns, lagged_symbols=(symbols,) * bool(symbols and lags)
+            )
         if len(self.terms) - 1 != slopes or not self.regressors.width:
             raise ValueError(f"there are {slopes} slopes, but the regressors are {list(self.terms[1:])}")
         self.shared_terms, self.tied = self._meant_by([shared] if isinstance(shared, str) else shared)
@@ -65,7 +67,10 @@ class Regression(Conditional):
 
     def _meant_by(self, names: Collection[str]) -> tuple[tuple[int, ...], bool]:
         terms, lagged = self.terms, self.regressors.lags * self.regressors.lagged_columns
-        meanings: dict[str, Sequence[int]] = {"lags": range(1, lagged + 1), "covariates": range(lagged + 1, len(terms))}
+        meanings: dict[str, Sequence[int]] = {
+            "lags": range(1, lagged + 1),
+            "covariates": range(lagged + 1, len(terms)),
+        }
         for index, term in enumerate(terms):
             # "lag1" stands for all of "lag1.price" and its like, and a factor's name for all its levels.
             stem = term.partition("." if index <= lagged else "=")[0]
@@ -81,7 +86,9 @@ class Regression(Conditional):
     @staticmethod
     def _require_equal(name: str, by_state: np.ndarray) -> None:
         if not np.allclose(by_state, by_state[:1], 1e-9, 0):
-            raise ValueError(f"{name!r} is shared, so it must be the same in all states, not {by_state.tolist()}")
+            raise ValueError(
+                f"{name!r} is shared, so it must be the same in all states, not {by_state.tolist()}"
+            )
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{key}={np.asarray(value).tolist()}" for key, value in self.to_layout().items())
@@ -154,7 +161,9 @@ class Regression(Conditional):
         return {"regressors": self.regressors, "shared": self.shared}
 
     def to_layout(self) -> Layout:
-        return {"intercepts": self.intercepts, "slopes": self.slopes} | ({"shared": list(self.shared)} if self.shared else {})
+        return {"intercepts": self.intercepts, "slopes": self.slopes} | (
+            {"shared": list(self.shared)} if self.shared else {}
+        )
 
     @classmethod
     def from_saved(cls, layout: Layout, regressors: Regressors) -> Self:
@@ -222,7 +231,9 @@ SPREADS = ("spread", "variance", "variances", "covariance", "covariances", "size
 def _sloped(regressors: Regressors) -> np.ndarray:
     """Return the places of the regressors that have a slope: all but an offset."""
     places = np.arange(regressors.width)
-    return places if regressors.offset is None else np.delete(places, regressors.offset - regressors.covariates)
+    return (
+        places if regressors.offset is None else np.delete(places, regressors.offset - regressors.covariates)
+    )
 
 
 def design_of(covariates: np.ndarray, regressors: Regressors) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Running a verb over a batch: the one place that decides between the host and a staged program."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -73,7 +74,8 @@ def read(
             f"but the model has {moves}"
         )
     if model.emission.regressors.width or covariates is not None:
-        batch = regressors.of_emission(batch, model.emission.regressors, covariates)
+        are_discrete = [family.is_discrete for family in model.emission.by_column()]
+        batch = regressors.of_emission(batch, model.emission.regressors, covariates, are_discrete)
     if model.dynamics.regressors.width or transition_covariates is not None:
         batch = regressors.of_transition(batch, model.dynamics.regressors, transition_covariates)
     return batch
@@ -136,7 +138,9 @@ def _raise_for_invalid(model: HMM, group: Group, row: int) -> None:
     values = model.split(np.asarray(group.values)[row, : group.lengths[row]])[0]
     with backend.eagerly():
         position = int(model.emission.invalid(jnp.asarray(values)).argmax())
+    shape = model.emission.event_shape
+    value = np.ravel(values[position])[: math.prod(shape)].reshape(shape)
     raise ValueError(
-        f"sequence {group.numbers[row]}, position {position}: the value is {values[position].tolist()}, "
+        f"sequence {group.numbers[row]}, position {position}: the value is {value.tolist()}, "
         f"but it must be {model.emission.support}"
     )

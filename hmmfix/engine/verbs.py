@@ -204,6 +204,9 @@ class Expect(Verb):
         (first, totals), by_obs = lax.scan(retreat, (future.smoothed, zeros), runs, reverse=True)
         by_obs = None if by_obs is None else tile.by_step(by_obs.reshape(tile.obs.shape))
         first = tile.probabilities(first).astype(jnp.float64)
+        if (dynamics := tile.model.dynamics).sets_initial:
+            opens = weights[:, None] * (1 if tile.rows.before is None else jnp.isnan(tile.rows.before))
+            totals = (dynamics.with_starts(totals[0], tile.chain.moves, first * opens), totals[1])
         return tile.result(swept, by_step=by_obs, totals=totals, first=first)
 
     def stored_width(self, model: HMM) -> int:

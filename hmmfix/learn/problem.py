@@ -79,13 +79,16 @@ class Problem:
         given = (settings.covariates, settings.transition_covariates)
         self.whole_batch = engine.read(self.template, obs, lengths, *given)._replace(wants_jax=False)
         self.batch = restrict(self.whole_batch) if restrict else self.whole_batch
+        if settings.stationary:
+            self.template = self.template.evolve(dynamics=self.template.dynamics.started_stationary())
         self.frozen = Frozen.of(self.template, settings.frozen_names)
         self._check_options()
 
         windows = Windows.cut(self.batch, tuning.window_length(self.num_states))
         seen = self._count_seen(windows)
         self.num_observations = int(seen.sum())
-        self._standardise(windows.steps())
+        self._standardise(steps := windows.steps())
+        self._require_identifiable(steps)
         self.state_names: tuple[str, ...] | None = None
         self._frozen_in_base = self.frozen
         if settings.labels is not None:
@@ -148,6 +151,14 @@ class Problem:
             self.base = _rescaled(
                 part.on_host(self.template.without_labels()), *(u.inverse for u in self.units)
             )
+
+    def _require_identifiable(self, steps: np.ndarray) -> None:
+        emission, dynamics = self.template.emission, self.template.dynamics
+        width = math.prod(emission.step_shape)
+        if emission.regressors.width and not self.frozen.emission:
+            emission.require_identifiable(steps[:, :width])
+        if dynamics.regressors.width and not self.frozen.transition:
+            dynamics.require_identifiable(steps[:, width : width + dynamics.regressors.width])
 
     def _attach_labels(self) -> None:
         columns = math.prod(self.base.emission.event_shape)
@@ -354,7 +365,11 @@ def template_for(obs: Any, lengths: Any, settings: Settings) -> tuple[Any, HMM]:
         lags=settings.lags or 0
     )
     options = {"alphabet": alphabet, "unknown": settings.unknown, "components": settings.components}
-    emission = naming.template(found, naming.Request(asked, d, options, regressors))
+    shared = (settings.shared,) if isinstance(settings.shared, str) else tuple(settings.shared)
+    options |= {"shared": shared or None, "offset": settings.offset}
+    emission = naming.template(
+        found, naming.Request(asked, d, options, regressors.with_offset(settings.offset))
+    )
     regressors = covariates.describe("transition_covariates", found.batch, settings.transition_covariates)
     return found.obs, HMM(
         np.full(d, 1 / d), _structure(settings.structure or "dense", regressors, d), emission

@@ -93,7 +93,12 @@ class Settings:
             raise ValueError(f"prior must be an hmmfix.Prior, not {type(self.prior).__name__}")
         if isinstance(self.start, HMM) and self.start.dynamics.sets_initial:
             object.__setattr__(self, "stationary", True)
-        if self.stationary and self.transition_covariates is not None and self.prior and np.any(self.prior.initial):
+        if (
+            self.stationary
+            and self.transition_covariates is not None
+            and self.prior
+            and np.any(self.prior.initial)
+        ):
             raise ValueError("a stationary start that follows the transition covariates takes no prior")
         if self.stationary and "initial" in self.frozen_names:
             raise ValueError("the initial law cannot be both frozen and stationary")

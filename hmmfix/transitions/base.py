@@ -46,6 +46,7 @@ class Transition(Part):
 
     is_constant: ClassVar[bool] = True
     takes_covariates: ClassVar[bool] = False
+    sets_initial: bool = False  # Whether `Moves.first` starts each row, in place of the model's initial law.
     # Whether the states can be renumbered, as sorting them and the search's split-and-merge moves do.
     is_exchangeable: ClassVar[bool] = False
     is_bare_array: ClassVar[bool] = False  # Whether users and the model file give it as `matrix` itself.
@@ -131,6 +132,10 @@ class Transition(Part):
         """Return a pytree of sums over the moves in `posterior`: by default, their expected counts."""
         return backward.transition_counts(moves, posterior, weights)
 
+    def with_starts(self, statistics: PyTree, moves: Moves, first: Float[Array, "rows d"]) -> PyTree:
+        """If it `sets_initial`, add to the statistics what each sequence's smoothed `first` state says."""
+        raise NotImplementedError
+
     def empty_statistics(self) -> PyTree:
         """Return zeros in the shapes that `statistics` gives."""
         return jnp.zeros((self.num_states, self.num_states))
@@ -183,6 +188,10 @@ class Transition(Part):
         matrix, d = self.matrix().values, self.num_states
         law = jnp.maximum(jnp.linalg.solve((jnp.eye(d) - matrix + 1).T, jnp.ones(d)), 0)
         return law / law.sum()
+
+    def started_stationary(self) -> Self:
+        """Return the transition for a stationary start, which only one with covariates need know of."""
+        return self
 
     def has_zeros(self) -> bool:
         """Tell whether some move is impossible, or as good as that, so that the chain may never forget."""

@@ -53,7 +53,7 @@ def _stationary(probs: Float[Array, "n d d"]) -> tuple[Float[Array, "n d"], Floa
 
 
 class _Sums(NamedTuple):
-    """What an E-step finds. Derivatives are by the coefficients of leaving each state, `F` of them a state."""
+    """What an E-step finds. Derivatives are by the `F` coefficients of leaving each state."""
 
     counts: Float[Array, "d d"]
     gradient: Float[Array, "d F"]
@@ -127,12 +127,16 @@ class LogisticTransition(Transition):
         covariates: Sequence[str] | Regressors | None = None,
         stationary: bool = False,
     ) -> None:
-        given = linear.joined(parameters.as_real("intercepts", intercepts), parameters.as_real("slopes", slopes))
+        given = linear.joined(
+            parameters.as_real("intercepts", intercepts), parameters.as_real("slopes", slopes)
+        )
         d, count = len(given), given.shape[-1] - 1
         if given.shape[:-1] != (d, d):
             raise ValueError(f"intercepts must have shape [states, states], not {given.shape[:-1]}")
         is_wrong = np.eye(d, dtype=bool)[..., None] & (given != 0)
-        parameters.reject("the coefficient ", given, is_wrong, "the odds are against staying, so it must be 0")
+        parameters.reject(
+            "the coefficient ", given, is_wrong, "the odds are against staying, so it must be 0"
+        )
         declared = count if covariates is None else covariates
         self.regressors = declared if isinstance(declared, Regressors) else Regressors.of(declared)
         if self.regressors.width != count:
@@ -172,12 +176,19 @@ class LogisticTransition(Transition):
 
     def at(self, covariates: Any) -> Float[AnyArray, "... d d"]:
         """Return the matrix at covariates `[..., M]`, or at each row of a data frame."""
-        z, count = reader.as_numbers("transition_covariates", covariates, self.regressors), self.regressors.width
+        z, count = (
+            reader.as_numbers("transition_covariates", covariates, self.regressors),
+            self.regressors.width,
+        )
         z = z[..., None] if count == 1 and z.ndim < 2 else z
         if z.shape[-1:] != (count,):
-            raise ValueError(f"the transitions take {count} covariates on a last axis, not the shape {z.shape}")
+            raise ValueError(
+                f"the transitions take {count} covariates on a last axis, not the shape {z.shape}"
+            )
         xp = jnp if is_traced((self, z)) else np
-        logits = xp.einsum("...m,ijm->...ij", xp.concatenate([xp.ones_like(z[..., :1]), z], -1), self.coefficients)
+        logits = xp.einsum(
+            "...m,ijm->...ij", xp.concatenate([xp.ones_like(z[..., :1]), z], -1), self.coefficients
+        )
         odds = xp.exp(logits - logits.max(-1, keepdims=True))
         return odds / odds.sum(-1, keepdims=True)
 
@@ -264,7 +275,10 @@ class LogisticTransition(Transition):
         d, coefficients = self.num_states, self._coefficients.widened()
         if d == 1:
             return self
-        pseudo_counts, origin = jnp.broadcast_to(limits.pseudo_count, (d, d)), jnp.zeros((self.regressors.width, 1))
+        pseudo_counts, origin = (
+            jnp.broadcast_to(limits.pseudo_count, (d, d)),
+            jnp.zeros((self.regressors.width, 1)),
+        )
         prior = self._sums(pseudo_counts[..., None], jax.nn.softmax(self._at_zero())[..., None], origin)
         counts, gradient, information, of_start = jax.tree.map(jnp.add, statistics, prior)
         if of_start is None:
@@ -314,7 +328,9 @@ class LogisticTransition(Transition):
         return Units.of(values)
 
     def rescaled(self, units: Units) -> Self:
-        return self.evolve(_coefficients=linear.wrapped(linear.rescaled(linear.exact(self._coefficients), units)))
+        return self.evolve(
+            _coefficients=linear.wrapped(linear.rescaled(linear.exact(self._coefficients), units))
+        )
 
     def require_identifiable(self, values: np.ndarray) -> None:
         linear.require_independent("the transition covariates", self.terms[1:], values)
