@@ -82,7 +82,7 @@ class Transition(Part):
 
     def moves(self, semiring: Semiring, covariates: Float[Array, "T rows 2*M"] | None) -> Moves:
         """Return the products for the recursions. `covariates[t]` holds step t's, then the next step's."""
-        return MatrixMoves(semiring, semiring.numbers(self.matrix()))
+        return MatrixMoves(semiring, semiring.numbers(self.matrix().astype(semiring.dtype)))
 
     def lower_bound(self) -> Float[Array, "d d"] | np.ndarray:
         """Return what each transition is at least, at any step. It decides precision and blocks."""
