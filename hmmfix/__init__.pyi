@@ -47,6 +47,7 @@ from .learn.choice import choose_states as choose_states
 from .learn.fitting import fit as fit
 from .learn.result import Fit as Fit
 from .learn.settings import Prior as Prior
+from .learn.summary import Summary as Summary
 from .learn.updates import em_step as em_step
 from .model import HMM as HMM
 from .model import from_unconstrained as from_unconstrained

@@ -11,7 +11,9 @@ from jaxtyping import Array, Float, PyTree
 
 from hmmfix import parameters
 from hmmfix.alphabet import Alphabet
+from hmmfix.constraints import PROBABILITY
 from hmmfix.emissions import Categorical, Emission, as_emission
+from hmmfix.part import Estimate
 from hmmfix.probabilities import ZERO_LOGIT, Probabilities, Role
 from hmmfix.pytree import Frozen, is_traced
 from hmmfix.transitions import Transition, as_transition
@@ -99,6 +101,16 @@ class HMM(Frozen):
         shape = self.emission.step_shape
         stop = math.prod(shape)
         return values[..., :stop].reshape(values.shape[:-1] + shape), values[..., stop:]
+
+    def estimates(self) -> dict[str, Estimate]:
+        """Return the quantities that a summary lists, in natural units, by name."""
+        initial = {"initial": Estimate(self.initial_law.linear(), PROBABILITY)}
+        found = {} if self.dynamics.sets_initial else initial
+        of_emission = self.emission.estimates()
+        for name, estimate in self.dynamics.estimates().items():
+            is_taken = name in of_emission or name in initial
+            found["transition" if name == "probs" else "transition." * is_taken + name] = estimate
+        return found | of_emission
 
     def permuted(self, order: np.ndarray) -> "HMM":
         """Return the model whose state i is state `order[i]` of this one."""

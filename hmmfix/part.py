@@ -1,6 +1,7 @@
 """What emissions and transitions share: named parameters, free coordinates, an order and a saved form."""
 
 import inspect
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -76,6 +77,16 @@ class Estimate(NamedTuple):
     values: Array
     constraint: Constraint = REAL
     labels: tuple[tuple[str, ...], ...] = ()
+
+    def axis_labels(self) -> list[tuple[str, ...]]:
+        """Return the labels along every axis, with numbers where none are given."""
+        numbered = np.shape(self.values)[: np.ndim(self.values) - len(self.labels)]
+        return [*(tuple(map(str, range(size))) for size in numbered), *self.labels]
+
+    def entry_names(self, name: str) -> list[str]:
+        """Return a name for each entry, such as "means[0, speed]"."""
+        places = itertools.product(*self.axis_labels())
+        return [f"{name}[{', '.join(map(str, place))}]" if place else name for place in places]
 
 
 class Part(Frozen):

@@ -1,5 +1,6 @@
 """A fit's data and constraints, made ready once: checked, in standard units, labelled and cut up."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from hmmfix import backend, engine, model, part
 from hmmfix.alphabet import MISSING, Alphabet
@@ -28,7 +29,7 @@ from hmmfix.learn.coordinates import Frozen, Space, encode, pack
 from hmmfix.learn.settings import Prior, Settings
 from hmmfix.learn.windows import Windows
 from hmmfix.model import HMM
-from hmmfix.part import Limits, Units
+from hmmfix.part import Estimate, Limits, Units
 from hmmfix.probabilities import Role
 from hmmfix.sizes import round_up
 from hmmfix.transitions import Transition, structures
@@ -57,6 +58,13 @@ class Priors(NamedTuple):
             self.of_transition(frozen)
         )
         return of_chain + model.emission.log_prior(self.of_emission(frozen))
+
+
+class Reporter(NamedTuple):
+    """`subject` turns a vector into what the user sees, on the host. `estimates` lists that, under `jit`."""
+
+    subject: Callable[[np.ndarray], PyTree]
+    estimates: Callable[[PyTree], dict[str, Estimate]]
 
 
 class Problem:
@@ -230,6 +238,15 @@ class Problem:
             raise ValueError(f'EM needs {obstacle}: use method="gradient"')
         return method == "gradient" or obstacle is not None
 
+    def with_gradient(self) -> "Problem":
+        """Return the problem with an E-step that gives the gradient."""
+        if self.by_gradient:
+            return self
+        other = copy.copy(self)
+        other.by_gradient = True
+        del other.space
+        return other
+
     @property
     def verb(self) -> verbs.Expect:
         return verbs.Gradient() if self.by_gradient else verbs.Expect()
@@ -279,7 +296,15 @@ class Problem:
     @cached_property
     def free(self) -> np.ndarray:
         """Mark a minimal set of coordinates: the parameters that the data has to determine."""
-        free = self.movable & (pack(self.roles, np) == Role.FREE)
+        return self._free_given(self.roles)
+
+    def free_at(self, theta: np.ndarray) -> np.ndarray:
+        """Mark a minimal set that suits a fitted model, whose likeliest outcomes are the references."""
+        with backend.eagerly():
+            return self._free_given(model.roles(self.space.decode(theta)))
+
+    def _free_given(self, roles: model.Unconstrained) -> np.ndarray:
+        free = self.movable & (pack(roles, np) == Role.FREE)
         by_part = self.space.parameters.unpack(free)
         by_part.initial[:] &= not self.settings.stationary
         idle = self.base.emission.of_columns(by_part.emission, self.is_constant)
@@ -321,22 +346,28 @@ class Problem:
 
     def finish(self, theta: np.ndarray, statistics: np.ndarray) -> HMM:
         """Return the model that the user gets: in their units, with their labels and frozen parts."""
-        fitted, template, prior = self.space.decode(theta), self.template, self.settings.prior or Prior()
-        leaves = jax.tree.leaves(self.without_labels(fitted.emission))
-        emission = jax.tree.unflatten(jax.tree.structure(template.emission), leaves)
-        if any(family.alphabet and family.alphabet.unknown for family in emission.by_column()):
-            steps = template.split(self.batch.steps())[0]
-            emission = emission.allowing_unseen(steps, self.visits(statistics))
-        fitted = fitted.evolve(emission=emission)
-        is_ordered = self.settings.start is not None or self.settings.labels is not None
-        is_ordered |= any(np.ndim(counts) for counts in (prior.initial, prior.transition))
-        with backend.eagerly():
-            if not is_ordered and fitted.dynamics.is_exchangeable:
-                fitted = fitted.permuted(self._order(emission))
-            fitted = _rescaled(fitted, *self.units)
-        fitted = self.frozen.restored(part.stored(fitted), template)
+        fitted = self._in_users_terms(theta, statistics, self._order(theta))
+        fitted = self.frozen.restored(part.stored(fitted), self.template)
         fitted.emission.check()
-        return fitted.evolve(state_names=self._all_state_names() or template.state_names)
+        return fitted.evolve(state_names=self._all_state_names() or self.template.state_names)
+
+    def reporter(self, theta: np.ndarray, statistics: np.ndarray) -> Reporter:
+        """Return what a summary needs in order to follow the estimates around a fitted point."""
+        order = self._order(theta)
+        return Reporter(lambda near: self._in_users_terms(near, statistics, order), HMM.estimates)
+
+    def _in_users_terms(self, theta: np.ndarray, statistics: np.ndarray, order: np.ndarray | None) -> HMM:
+        fitted = self._with_users_labels(theta)
+        if any(family.alphabet and family.alphabet.unknown for family in fitted.emission.by_column()):
+            steps = self.template.split(self.batch.steps())[0]
+            fitted = fitted.evolve(emission=fitted.emission.allowing_unseen(steps, self.visits(statistics)))
+        with backend.eagerly():
+            return _rescaled(fitted if order is None else fitted.permuted(order), *self.units)
+
+    def _with_users_labels(self, theta: np.ndarray) -> HMM:
+        fitted = self.space.decode(theta)
+        leaves = jax.tree.leaves(self.without_labels(fitted.emission))
+        return fitted.evolve(emission=jax.tree.unflatten(jax.tree.structure(self.template.emission), leaves))
 
     def _all_state_names(self) -> tuple[str, ...] | None:
         """The labels' names, and then numbers for any states that no label names."""
@@ -345,11 +376,18 @@ class Problem:
         numbers = (str(number) for number in itertools.count(len(names)) if str(number) not in names)
         return (*names, *itertools.islice(numbers, self.num_states - len(names)))
 
-    def _order(self, emission: Emission) -> np.ndarray:
-        rng = np.random.default_rng(0)
-        keys = emission.sort_keys(self.filled_steps(rng.integers(len(self.sample_steps), size=1024), rng))
+    def _order(self, theta: np.ndarray) -> np.ndarray | None:
+        """Return the order in which to give the states, unless the user or the structure has set one."""
+        prior, rng = self.settings.prior or Prior(), np.random.default_rng(0)
+        is_ordered = self.settings.start is not None or self.settings.labels is not None
+        is_ordered |= any(np.ndim(counts) for counts in (prior.initial, prior.transition))
+        if is_ordered or not self.base.dynamics.is_exchangeable:
+            return None
+        steps = self.filled_steps(rng.integers(len(self.sample_steps), size=1024), rng)
+        with backend.eagerly():
+            keys = self._with_users_labels(theta).emission.sort_keys(steps)
         # Rounding passes over a column in which the states differ only by noise.
-        return np.lexsort(np.round(keys[::-1], 7)) if keys else np.arange(self.num_states)
+        return np.lexsort(np.round(keys[::-1], 7)) if keys else None
 
 
 def template_for(obs: Any, lengths: Any, settings: Settings) -> tuple[Any, HMM]:

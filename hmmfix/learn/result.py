@@ -15,9 +15,12 @@ from hmmfix.learn import tuning
 from hmmfix.learn.checkpoint import Record
 from hmmfix.learn.problem import Problem, over_windows
 from hmmfix.learn.runner import Run
+from hmmfix.learn.summary import Summary
+from hmmfix.learn.uncertainty import Uncertainty
 from hmmfix.model import HMM
 from hmmfix.part import Limits
 from hmmfix.probabilities import Role
+from hmmfix.tables import counted
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,21 @@ class Fit:
     state_names: tuple[str, ...] | None = field(default=None, repr=False)
     layered_model: HMM | None = field(default=None, repr=False)
     layered_gap: float | None = None
+    _uncertainty: Uncertainty | None = field(default=None, repr=False, compare=False)
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """Return the estimates in natural units, with standard errors and intervals at this level."""
+        if self._uncertainty is None:
+            raise ValueError("only a fit that hmmfix made has a summary")
+        return self._uncertainty.summary(level, self._heading())
+
+    def _heading(self) -> str:
+        states, seen = counted(self.model.num_states, "state"), counted(self.num_observations, "observation")
+        return (
+            f"{states}, {self.family}, {seen}: {self.status}\n"
+            f"log-likelihood {self.log_likelihood:,.3f}, {counted(self.num_parameters, 'parameter')}, "
+            f"AIC {self.aic:,.1f}, BIC {self.bic:,.1f}"
+        )
 
     @property
     def aic(self) -> float:
@@ -94,6 +112,7 @@ def conclude(run: Run, method: str) -> Fit:
         state_names=problem.state_names,
         layered_model=layered_model,
         layered_gap=gap,
+        _uncertainty=Uncertainty(problem, best),
     )
 
 
