@@ -106,11 +106,9 @@ class HMM(Frozen):
         """Return the quantities that a summary lists, in natural units, by name."""
         initial = {"initial": Estimate(self.initial_law.linear(), PROBABILITY)}
         found = {} if self.dynamics.sets_initial else initial
-        of_emission = self.emission.estimates()
         for name, estimate in self.dynamics.estimates().items():
-            is_taken = name in of_emission or name in initial
-            found["transition" if name == "probs" else "transition." * is_taken + name] = estimate
-        return found | of_emission
+            found["transition" if name in ("probs", "transition") else f"transition.{name}"] = estimate
+        return found | self.emission.estimates()
 
     def permuted(self, order: np.ndarray) -> "HMM":
         """Return the model whose state i is state `order[i]` of this one."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
@@ -189,6 +190,19 @@ class Emission(Part):
             return jnp.sum(weights * jnp.where(weights > 0, self.from_unconstrained(params).scorer()(x), 0))
 
         return newton.expand(expected, self.to_unconstrained(), weights.sum())
+
+    def expected_log_likelihood(self, statistics: PyTree) -> ArrayLike:
+        """Return a function of the parameters with the log-likelihood's gradient (Fisher's identity).
+
+        With it, standard errors reuse the E-step that the fit has compiled.
+        """
+        return statistics.gradient @ ravel_pytree(self.to_unconstrained())[0]
+
+    @property
+    def statistics_give_gradient(self) -> bool:
+        """Whether `expected_log_likelihood` was written for these `statistics`."""
+        owner = next(base for base in type(self).__mro__ if "statistics" in vars(base))
+        return "expected_log_likelihood" in vars(owner)
 
     def maximise(self, statistics: PyTree, limits: Limits) -> Self:
         """Return the emission that fits the statistics best. A state with no weight stays as it is."""

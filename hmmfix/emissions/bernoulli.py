@@ -78,6 +78,9 @@ class Bernoulli(Counted):
     def statistics(self, x: Array, weights: Weights) -> Float[Array, "d *D 2"]:
         return jnp.stack(column_sums(weights, x == 0, x == 1), -1).reshape(self._probs.values.shape)
 
+    def expected_log_likelihood(self, statistics: Float[Array, "d *D 2"]) -> Array:
+        return self._probs.log_likelihood(statistics)
+
     def maximise(self, statistics: Float[Array, "d *D 2"], limits: Limits) -> Self:
         return self.evolve(_probs=self._probs.reestimated(statistics, limits.pseudo_counts(2)))
 

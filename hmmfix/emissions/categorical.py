@@ -96,6 +96,9 @@ class Categorical(Emission):
         wide = weights.astype(parameters.widest_float())
         return jax.ops.segment_sum(wide, x + 1, self.num_symbols + 1, mode="promise_in_bounds")[1:].T
 
+    def expected_log_likelihood(self, statistics: Float[Array, "d V"]) -> Array:
+        return self._probs.log_likelihood(statistics)
+
     def maximise(self, statistics: Float[Array, "d V"], limits: Limits) -> Self:
         return self.evolve(_probs=self._probs.reestimated(statistics, limits.pseudo_counts(self.num_symbols)))
 

@@ -198,18 +198,11 @@ class Gaussian(Emission):
         if self.is_full:
             return super().gradient(x, weights)
         wide = parameters.cast(self, parameters.widest_float())
-        centre, shape = wide.centre(), (self.num_states, -1)
+        centre = wide.centre()
         centred = wide.rescaled(Units(-centre, jnp.ones_like(centre)))
 
-        def expected_log_density(emission: Self, sums: Moments) -> Array:
-            means, variances = (
-                emission._means.high.reshape(shape),
-                emission.covariances_by_state.reshape(shape),
-            )
-            return -jnp.sum(sums.weight * jnp.log(variances) + sums.scatter(means) / variances) / 2
-
         def from_moments() -> Gaussian:
-            return jax.grad(expected_log_density)(centred, of_columns(x - centre[None], weights))
+            return jax.grad(Gaussian.expected_log_likelihood)(centred, of_columns(x - centre[None], weights))
 
         def directly() -> Gaussian:
             return Emission.gradient(wide, x, weights)[0]
@@ -226,6 +219,10 @@ class Gaussian(Emission):
         if not self.is_full:
             return of_columns(x, weights)
         return of_vectors(x, weights, self._means.widened(), self.covariances_by_state)
+
+    def expected_log_likelihood(self, statistics: Moments) -> Array:
+        means = self._means.widened().reshape(self.num_states, -1)
+        return statistics.expected_log_density(means, self.covariances_by_state)
 
     def maximise(self, statistics: Moments, limits: Limits) -> Self:
         previous = self._means.widened().reshape(self.num_states, -1)

@@ -113,24 +113,32 @@ class GaussianRegression(Regression):
         )
         return einsum("din,jn->dij", weights.T[:, None].astype(x.dtype) * rows[None], rows)
 
-    def maximise(self, statistics: Float[Array, "d Q Q"], limits: Limits) -> Self:
-        """Weighted least squares, and then the residuals' covariance."""
-        d, terms = self.num_states, len(self.terms)
-        coefficients = self._coefficients.widened().reshape(d, -1, terms)
-        columns = coefficients.shape[1]
-        if "coefficients" not in limits.frozen:
-            gram = statistics[:, :terms, :terms]
-            coefficients += self._change(
-                gram, statistics[:, :terms, terms:] - einsum("dpq,diq->dpi", gram, coefficients)
-            )
+    def _residual_moments(self, statistics: Array, coefficients: Float[Array, "d D P"]) -> Moments:
+        d, columns = coefficients.shape[:2]
         to_residuals = jnp.concatenate(
             [-coefficients, jnp.broadcast_to(jnp.eye(columns), (d, columns, columns))], 2
         )
         scatter = einsum("diq,djq->dij", einsum("dip,dpq->diq", to_residuals, statistics), to_residuals)
         scatter = (scatter + scatter.mT) / 2 if self.is_full else jnp.diagonal(scatter, axis1=1, axis2=2)
-        weight, zeros = jnp.broadcast_to(statistics[:, 0, :1], (d, columns)), jnp.zeros((d, columns))
-        covariances = Moments(weight, zeros, scatter).covariances(
-            zeros, self._noise()._covariances.widened(), self.tied, limits.variance_floor
+        return Moments(jnp.broadcast_to(statistics[:, 0, :1], (d, columns)), jnp.zeros((d, columns)), scatter)
+
+    def expected_log_likelihood(self, statistics: Float[Array, "d Q Q"]) -> Array:
+        coefficients = self._coefficients.widened().reshape(self.num_states, -1, len(self.terms))
+        residuals = self._residual_moments(statistics, coefficients)
+        return residuals.expected_log_density(residuals.first, self._covariances.widened())
+
+    def maximise(self, statistics: Float[Array, "d Q Q"], limits: Limits) -> Self:
+        """Weighted least squares, and then the residuals' covariance."""
+        d, terms = self.num_states, len(self.terms)
+        coefficients = self._coefficients.widened().reshape(d, -1, terms)
+        if "coefficients" not in limits.frozen:
+            gram = statistics[:, :terms, :terms]
+            coefficients += self._change(
+                gram, statistics[:, :terms, terms:] - einsum("dpq,diq->dpi", gram, coefficients)
+            )
+        residuals = self._residual_moments(statistics, coefficients)
+        covariances = residuals.covariances(
+            residuals.first, self._noise()._covariances.widened(), self.tied, limits.variance_floor
         )
         fitted = self.evolve(_coefficients=Reals.plain(coefficients.reshape(self._coefficients.high.shape)))
         return fitted._with_covariances(covariances, d)

@@ -32,16 +32,28 @@ class Moments(NamedTuple):
         return ratio(self.first, self.weight, previous)
 
     def scatter(self, means: Float[Array, "d D"]) -> Float[Array, "d D"]:
-        """Return the weighted squared distances of independent columns from `means`."""
-        return self.second - means * (2 * self.first - self.weight * means)
+        """Return the weighted squared distances from `means`, or for full covariances their outer products."""
+        if self.second.ndim == 2:
+            return self.second - means * (2 * self.first - self.weight * means)
+        weight, cross = self.weight[:, :, None], self.first[:, :, None] * means[:, None, :]
+        return self.second - cross - cross.mT + weight * means[:, :, None] * means[:, None, :]
+
+    def expected_log_density(self, means: Float[Array, "d D"], covariances: Array) -> Array:
+        """Return the weighted log-density of each state's Gaussian, less a constant."""
+        scatter, covariances = self.scatter(means), covariances.reshape(self.second.shape)
+        if scatter.ndim == 2:
+            return -jnp.sum(self.weight * jnp.log(covariances) + scatter / covariances) / 2
+        factor = jnp.linalg.cholesky(covariances)
+        log_scales = jnp.log(jnp.diagonal(factor, axis1=1, axis2=2))
+        whitened = jnp.trace(cho_solve((factor, True), scatter), axis1=1, axis2=2)
+        return -jnp.sum(self.weight * log_scales) - whitened.sum() / 2
 
     def covariances(self, means: Float[Array, "d D"], previous: Array, tied: bool, floor: Any) -> Array:
         """Return the covariances about `means`, kept above the floor."""
         is_full = self.second.ndim == 3
         least = least_variance(floor, means)
         if is_full:
-            weight, cross = self.weight[:, :, None], self.first[:, :, None] * means[:, None, :]
-            scatter = self.second - cross - cross.mT + weight * means[:, :, None] * means[:, None, :]
+            weight, scatter = self.weight[:, :, None], self.scatter(means)
             identity = jnp.eye(means.shape[1], dtype=scatter.dtype)[None]
             scatter += identity * (weight * least[:, :, None] + OF_DIAGONAL * (floor > 0) * abs(scatter))
         else:

@@ -81,6 +81,11 @@ class Poisson(Counted):
     def statistics(self, x: Array, weights: Weights) -> tuple[Array, ...]:
         return column_sums(weights, ~jnp.isnan(x), x)
 
+    def expected_log_likelihood(self, statistics: tuple[Array, ...]) -> Array:
+        weight, total = (sums.reshape(self.rates.shape) for sums in statistics)
+        rates = self._rates.widened()
+        return jnp.sum(total * jnp.log(jnp.where(rates > 0, rates, 1)) - weight * rates)
+
     def maximise(self, statistics: tuple[Array, ...], limits: Limits) -> Self:
         weight, total = (sums.reshape(self.rates.shape) for sums in statistics)
         # A state that has seen only zeros must not make a later count impossible.

@@ -105,6 +105,13 @@ class Product(Emission):
     def statistics(self, x: Array, weights: Weights) -> list[PyTree]:
         return [part.statistics(column, weights) for part, column in self._blanked_columns(x)]
 
+    def expected_log_likelihood(self, statistics: list[PyTree]) -> ArrayLike:
+        return sum(p.expected_log_likelihood(sums) for p, sums in zip(self.parts, statistics, strict=True))
+
+    @property
+    def statistics_give_gradient(self) -> bool:
+        return all(part.statistics_give_gradient for part in self.parts)
+
     def maximise(self, statistics: list[PyTree], limits: Limits) -> Self:
         parts = zip(self._names_within(limits.frozen), statistics, strict=True)
         return self.evolve(parts=tuple(p.maximise(sums, limits._replace(frozen=n)) for (p, n), sums in parts))

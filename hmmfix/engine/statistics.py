@@ -16,9 +16,12 @@ class Statistics(NamedTuple):
     transition: PyTree
     emission: PyTree
 
-    def surrogate(self, model: HMM) -> Array:
+    def surrogate(self, model: HMM, by_gradient: bool = True) -> Array:
         """Return a function of the model that has the log-likelihood's gradient, by Fisher's identity."""
-        of_emission = sum(jax.tree.leaves(jax.tree.map(_inner_product, self.emission, model.emission)))
+        if by_gradient:
+            of_emission = sum(jax.tree.leaves(jax.tree.map(_inner_product, self.emission, model.emission)))
+        else:
+            of_emission = model.emission.expected_log_likelihood(self.emission)
         of_transition = model.dynamics.expected_log_likelihood(self.transition)
         if model.dynamics.sets_initial:
             return of_transition + of_emission

@@ -240,7 +240,7 @@ class Problem:
 
     def with_gradient(self) -> "Problem":
         """Return the problem with an E-step that gives the gradient."""
-        if self.by_gradient:
+        if self.by_gradient or self.base.emission.statistics_give_gradient:
             return self
         other = copy.copy(self)
         other.by_gradient = True

@@ -5,7 +5,7 @@ Coordinates on their boundary are held fixed, and directions in which the likeli
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import NamedTuple, Self
 
@@ -52,7 +52,8 @@ class Uncertainty:
     def __init__(self, problem: Problem, best: Candidates) -> None:
         self._source: tuple[Problem, Candidates] | None = (problem, best)
         self._findings: _Findings | None = None
-        self._refusal = "a pickled fit leaves its data behind: call summary() before pickling it"
+        self._summaries: dict[float, Summary] = {}
+        self._refusal = "a pickled fit leaves its data behind: ask for this summary before pickling it"
         if problem.num_parameters > MOST_PARAMETERS:
             self._source = None
             self._refusal = (
@@ -61,7 +62,7 @@ class Uncertainty:
             )
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_source": None}
+        return vars(self) | {"_source": None, "_findings": None}
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -77,6 +78,11 @@ class Uncertainty:
     def summary(self, level: float, heading: str) -> Summary:
         if not 0 < level < 1:
             raise ValueError(f"level is {level!r}, but it must lie between 0 and 1, such as 0.95")
+        if level not in self._summaries:
+            self._summaries[level] = self._at(level)
+        return replace(self._summaries[level], heading=heading)
+
+    def _at(self, level: float) -> Summary:
         found = self.findings
         factor = np.where(np.array(found.notes, bool)[:, None], np.nan, found.factor)
         errors = np.where(np.array(found.notes, bool), np.nan, np.linalg.norm(factor, axis=1))
@@ -90,7 +96,7 @@ class Uncertainty:
         rows = tuple(
             Row(name, *row, note) for name, row, note in zip(found.names, numbers, found.notes, strict=True)
         )
-        return Summary(rows, level, factor @ factor.T, found.flat, heading)
+        return Summary(rows, level, factor @ factor.T, found.flat)
 
 
 def _find(problem: Problem, best: Candidates) -> _Findings:

@@ -59,7 +59,9 @@ def gradient(space: Space, theta: Array, statistics: Array, priors: Priors) -> U
     def surrogate(theta: Array) -> tuple[Array, tuple[Array, ArrayLike]]:
         model = space.model(theta)
         log_prior = priors.log_density(model, space.frozen)
-        return found.surrogate(model) + log_prior, (log_prior, _collapses(space, model, found, priors))
+        # Beside EM, only standard errors ask for the gradient.
+        collapses = _collapses(space, model, found, priors) if space.by_gradient else 0
+        return found.surrogate(model, space.by_gradient) + log_prior, (log_prior, collapses)
 
     slope, rest = jax.grad(surrogate, has_aux=True)(theta)
     return Update(slope, *rest)
