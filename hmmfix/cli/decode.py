@@ -59,7 +59,7 @@ def decode(
     writers.require_table_name(None if as_bed else output)
     check_outputs([model, *data], output, plot)
     hmm, dataset, matched = read_with_model(model, data, reading, unknown_as_missing)
-    values, num_observations = matched.values, matched.num_observations
+    num_observations = matched.num_observations
     plotted = pick_sequence(dataset, sequence)
     positions = _positions(span, int(dataset.lengths[plotted]))
     loci = None
@@ -70,23 +70,24 @@ def decode(
 
     posteriors = None
     if causal:
-        posteriors, totals = running.by_step(verbs.Filter(), hmm, dataset, values)
+        posteriors, totals = running.by_step(verbs.Filter(), hmm, dataset, matched)
     elif method == "posterior":
-        posteriors, totals = running.by_step(verbs.Smooth(), hmm, dataset, values, lambda both: both[0])
+        posteriors, totals = running.by_step(verbs.Smooth(), hmm, dataset, matched, lambda both: both[0])
     else:
-        path, totals = running.by_step(verbs.BestPath(), hmm, dataset, values)
+        path, totals = running.by_step(verbs.BestPath(), hmm, dataset, matched)
     if totals.min() == -math.inf:
-        raise ValueError(impossible_step(hmm, dataset, values, int(totals.argmin())))
+        raise ValueError(impossible_step(hmm, dataset, matched, int(totals.argmin())))
     columns: dict[str, Any] = {"state": path if posteriors is None else posteriors.argmax(1)}
     if posteriors is not None:
-        columns |= {f"probability_{state}": posteriors[:, state] for state in range(hmm.num_states)}
+        names = hmm.state_names or range(hmm.num_states)
+        columns |= {f"probability_{name}": posteriors[:, state] for state, name in enumerate(names)}
 
     if loci is not None:
         parts = bed.features(dataset, loci, columns["state"], matched.is_observed)
     elif segments:
-        parts = results.by_segment(dataset, columns["state"])
+        parts = results.by_segment(dataset, columns["state"], hmm.state_names)
     else:
-        parts = results.by_step(dataset, columns)
+        parts = results.by_step(dataset, columns, hmm.state_names)
     if output is not None or not as_json:
         writers.write_table(output, parts)
     if plot is not None:

@@ -14,8 +14,6 @@ from hmmfix.io.reading import RECORDS
 from .output import counted, note
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from hmmfix.io.dataset import Dataset
     from hmmfix.io.matching import Matched
     from hmmfix.io.reading import Reading
@@ -101,12 +99,12 @@ def pick_sequence(data: Dataset, name: str | None) -> int:
     return data.names.index(name)
 
 
-def impossible_step(model: HMM, data: Dataset, values: np.ndarray, index: int) -> str:
+def impossible_step(model: HMM, data: Dataset, matched: Matched, index: int) -> str:
     """Say where a sequence of probability 0 first becomes impossible."""
     import hmmfix as hf
 
     start, stop = data.bounds[index : index + 2]
-    step = int(
-        start + (hf.log_likelihood(model, values[start:stop], per_step=True) == -float("inf")).argmax()
-    )
+    steps = slice(start, stop)
+    terms = hf.log_likelihood(model, matched.values[steps], per_step=True, **matched.covariates_of(steps))
+    step = int(start + (terms == -float("inf")).argmax())
     return f"{data.place(step)}: the model gives this observation probability 0 after those before it"

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Exit, Option
 
-from hmmfix.io.reading import Kind, Reading
+from hmmfix.io.reading import Reading
 
+from . import fit_input
 from .files import check_outputs, tell_what_was_read
 from .options import Data, Json, Plot, Seed, listed, with_reading_flags
 from .output import counted, note, print_json, print_rows, progress_bar
@@ -22,13 +23,11 @@ if TYPE_CHECKING:
     from hmmfix.io.dataset import Dataset
     from hmmfix.learn.choice import Choice
     from hmmfix.learn.result import Fit
+    from hmmfix.learn.settings import Prior
     from hmmfix.model import HMM
 
-_KINDS: dict[str, Kind] = {"auto": "auto", "categorical": "symbols"}
 _MOST_STATES_LISTED = 12
 _MOST_CANDIDATES = 100
-_STATES_FOR_ANY_DATA = 256
-_MOST_LABELS = 200_000
 _REPORTED = "log_likelihood num_observations converged status family method starts starts_agreed aic bic"
 
 
@@ -50,83 +49,19 @@ def _candidates(states: str) -> list[int]:
     return candidates
 
 
-def _require_within_limits(data: Dataset, states: int) -> None:
-    if states > (most := max(data.num_observations, _STATES_FOR_ANY_DATA)):
+def _prior(given: list[str]) -> Prior | None:
+    from hmmfix.learn.settings import Prior
+
+    try:
+        pairs = (each.partition("=") for each in given)
+        return Prior(**{name.strip(): float(count) for name, _, count in pairs}) if given else None
+    except (TypeError, ValueError):
         raise ValueError(
-            f"{states:,} states are too many for {counted(data.num_observations, 'observation')}, "
-            f"whose limit is {most:,}: ask for fewer, as in --states 2"
-        )
-    for column in data.columns:
-        if column.alphabet is not None and len(column.alphabet) > _MOST_LABELS:
-            raise ValueError(
-                f"{column.name!r} has {len(column.alphabet):,} different labels, and the limit is "
-                f"{_MOST_LABELS:,}: pass --vocabulary 10000 to keep that many of the commonest"
-            )
+            "--prior takes NAME=COUNT, as in --prior sticky=10, for initial, transition, emission or sticky"
+        ) from None
 
 
-def _with_vocabulary(data: Dataset, count: int) -> Dataset:
-    if data.alphabet is not None:
-        return data.with_commonest(count)
-    if not any(column.alphabet for column in data.columns):
-        raise ValueError("--vocabulary is for labels or words")
-    # Among several columns, a fit sizes each alphabet by its codes, so each label must occur.
-    cut = (c.commonest(count) if len(c.alphabet or ()) > count else c for c in data.columns)
-    return replace(data, columns=tuple(cut))
-
-
-def _refuse_minus_one(data: Dataset, values: Any) -> None:
-    """To the library a count or symbol of -1 is missing, but in a file it may well be meant."""
-    if (values == -1).any() and not (values % 1 > 0).any():
-        raise ValueError(
-            f"{data.place(int((values == -1).argmax()))}: -1 may be a value or a gap; "
-            "pass --missing=-1 if it is a gap, and otherwise --emission categorical or gaussian"
-        )
-
-
-def _family_arguments(data: Dataset, families: list[str]) -> dict[str, Any]:
-    """Say what `hf.fit` cannot see in the codes: which columns hold labels."""
-    from hmmfix.data.survey import Column
-    from hmmfix.emissions import naming
-
-    if len(families) not in (1, len(data.columns)):
-        raise ValueError(
-            f"--emission names {len(families)} families for {counted(len(data.columns), 'column')}"
-        )
-    by_column = {}
-    for column, family in zip(data.columns, families * (len(data.columns) // len(families)), strict=True):
-        if column.alphabet is not None and family not in _KINDS:
-            raise ValueError(f"{data.source} was read as {data.reading.format}, and {family} takes numbers")
-        if column.missing().all():
-            raise ValueError(f"{data.source} has nothing to fit: every {column.name!r} is missing")
-        may_be_whole = column.alphabet is None and naming.expected(family) in ("anything", "counts")
-        if may_be_whole and data.reading.format != "npy":
-            _refuse_minus_one(data, column.values)
-        if column.alphabet is not None:
-            family = "categorical"
-        elif family == "auto" and data.reading.format == "chromhmm":
-            family = "bernoulli"
-        elif family == "auto" and (data.reading.format == "table" or len(data.columns) == 1):
-            name = column.name if len(data.columns) > 1 else None
-            # A file does not say whether its whole numbers are integers.
-            surveyed = Column(name, frozenset(), column.values, not (column.values % 1 > 0).any())
-            family = naming.family_for(surveyed, "the family with --emission")
-        by_column[column.name] = family
-    first = next(iter(by_column.values()))
-    if len(by_column) == 1 or (len(families) == 1 and "categorical" not in by_column.values()):
-        return {"emission": first, "alphabet": data.alphabet}
-    return {"emission": by_column}
-
-
-def _with_labels(model: HMM, data: Dataset) -> HMM:
-    """Give the model its columns' names and alphabets, as a fit to a data frame does."""
-    is_named = data.rows is not None or len(set(map(id, model.emission.by_column()))) > 1
-    names = tuple(column.name for column in data.columns) if is_named else None
-    return model.evolve(emission=model.emission.labelled(names, [column.alphabet for column in data.columns]))
-
-
-def _solve(
-    data: Dataset, candidates: list[int], criterion: str, options: dict[str, Any]
-) -> tuple[Fit, Choice | None]:
+def _solve(candidates: list[int], criterion: str, options: dict[str, Any]) -> tuple[Fit, Choice | None]:
     import hmmfix as hf
 
     with progress_bar() as progress:
@@ -134,8 +69,8 @@ def _solve(
             "progress": progress
         }
         if len(candidates) == 1:
-            return hf.fit(data.codes, candidates[0], **options), None
-        choice = hf.choose_states(data.codes, candidates, criterion=criterion, **options)
+            return hf.fit(num_states=candidates[0], **options), None
+        choice = hf.choose_states(candidates=candidates, criterion=criterion, **options)
         return choice.best, choice
 
 
@@ -156,7 +91,9 @@ def _print_report(fitted: Fit, choice: Choice | None, model: HMM, data: Dataset)
 def fit(
     data: Data,
     reading: Reading,
-    states: Annotated[str, Option(help="The number of states; or 2:6 or 2,4,8 to compare several.")],
+    states: Annotated[
+        str | None, Option(help="The number of states; or 2:6 or 2,4,8 to compare several.")
+    ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="The model file; by default a new one named after DATA.")
     ] = None,
@@ -171,6 +108,33 @@ def fit(
         str | None,
         Option(help="The kind of transition, such as dense (the default), banded or left-to-right."),
     ] = None,
+    covariate: Annotated[
+        list[str] | None, Option(help="A column that the emissions depend on; repeatable.")
+    ] = None,
+    lags: Annotated[int | None, Option(min=0, help="How many past observations they depend on.")] = None,
+    offset: Annotated[str | None, Option(help="A column whose slope is fixed at 1.")] = None,
+    shared: Annotated[
+        list[str] | None,
+        Option(help="What the states share: a covariate, covariates, intercept, lag1, lags or spread."),
+    ] = None,
+    transition_covariate: Annotated[
+        list[str] | None, Option(help="A column that drives the move into its row; repeatable.")
+    ] = None,
+    labels: Annotated[str | None, Option(help="The column of known states, empty where unknown.")] = None,
+    start: Annotated[Path | None, Option(help="A model file to begin from, as the only start.")] = None,
+    frozen: Annotated[
+        list[str] | None,
+        Option(help="What to keep of --start: initial, transition, emission or a parameter."),
+    ] = None,
+    stationary: Annotated[
+        bool, Option("--stationary", help="Tie the initial law to the chain's stationary law.")
+    ] = False,
+    prior: Annotated[
+        list[str] | None, Option(help="Counts to add, as sticky=10; also initial, transition and emission.")
+    ] = None,
+    summary: Annotated[
+        bool, Option("--summary", help="Also print estimates with standard errors and 95% intervals.")
+    ] = False,
     method: Annotated[str, Option(help="auto, em, stepwise, gradient or unrolled.")] = "auto",
     seed: Seed = 0,
     criterion: Annotated[
@@ -196,20 +160,28 @@ def fit(
     import hmmfix as hf
     from hmmfix.storage import free_names, new_file
 
-    candidates, families = _candidates(states), [name.lower() for name in listed(emission)] or ["auto"]
+    if states is None and not (start or labels):
+        raise ValueError("say how many states to fit, as in --states 2")
+    candidates, families = _candidates(states or "1"), [name.lower() for name in listed(emission)]
+    options: dict[str, Any] = dict(method=method, seed=seed, starts=starts, max_iterations=max_iterations)
+    options |= dict(layers=layers, polish=polish, components=components, checkpoint=checkpoint)
+    options |= dict(structure=structure, lags=lags, shared=listed(shared), frozen=listed(frozen))
+    options |= dict(stationary=stationary, prior=_prior(listed(prior)))
     # Without -o, the model's name is chosen as it is saved, so only its folder can be checked now.
     stem = Path(data[0]).name.partition(".")[0].lstrip("-") or "model"
-    check_outputs(data, output or next(free_names(Path(f"{stem}.safetensors"))), plot, checkpoint)
-    dataset = hf.read_data(data, reading, kinds=[_KINDS.get(name, "numbers") for name in families])
-    if vocabulary is not None:
-        dataset = _with_vocabulary(dataset, vocabulary)
-    _require_within_limits(dataset, candidates[-1])
+    check_outputs([*data, start], output or next(free_names(Path(f"{stem}.safetensors"))), plot, checkpoint)
+    if start is None:
+        covariates = listed(covariate), offset, listed(transition_covariate)
+        given = fit_input.read_afresh(data, reading, families or ["auto"], vocabulary, *covariates, labels)
+    elif emission or vocabulary or covariate or offset or transition_covariate:
+        raise ValueError("--start settles the families, symbols and covariates, so leave out their flags")
+    else:
+        given = fit_input.read_for_start(start, data, reading, labels)
+    dataset, candidates = given.data, candidates if states else [given.num_states or 1]
+    fit_input.require_few_states(dataset, candidates[-1])
     tell_what_was_read(dataset, dataset.num_observations)
 
-    options: dict[str, Any] = dict(method=method, seed=seed, starts=starts, max_iterations=max_iterations)
-    options |= dict(structure=structure)
-    options |= dict(layers=layers, polish=polish, components=components, checkpoint=checkpoint)
-    fitted, choice = _solve(dataset, candidates, criterion, options | _family_arguments(dataset, families))
+    fitted, choice = _solve(candidates, criterion, options | given.arguments)
     is_interrupted = any(each.status == "interrupted" for each in (choice.rows if choice else [fitted]))  # type: ignore[attr-defined]
     destination: AbstractContextManager[Path]
     if output is None:
@@ -218,19 +190,24 @@ def fit(
         destination = new_file(output.with_name(f"{output.stem}-interrupted.safetensors"))
     else:
         destination = nullcontext(output)
-    model = _with_labels(fitted.model, dataset)
+    model = fitted.model if start else fit_input.with_labels(fitted.model, dataset)
     with destination as output:
         hf.save(output, model, reading=dataset.reading)
     note(f"wrote {output}: {counted(model.num_states, 'state')}, {fitted.family}, by {fitted.method}")
     if plot is not None:
         hf.plots.save_figure(hf.plots.plot_history(fitted.history), plot)
 
+    # With names for its columns, the summary speaks of them.
+    estimates = replace(fitted, model=model).summary() if summary and not is_interrupted else None
     if as_json:
         about = {"num_states": model.num_states, "num_sequences": len(dataset.lengths), "model": str(output)}
         rows: dict[str, Any] = {"candidates": choice.rows} if choice else {}
         rows |= {} if fitted.layered_gap is None else {"layered_gap": fitted.layered_gap}
+        rows |= {} if estimates is None else {"summary": estimates.rows}
         print_json({name: getattr(fitted, name) for name in _REPORTED.split()} | about | rows)
     else:
         _print_report(fitted, choice, model, dataset)
+        if estimates is not None:
+            print(f"\n{estimates}")
     if is_interrupted:
         raise Exit(130)

@@ -47,19 +47,19 @@ def score(
     writers.require_table_name(output)
     check_outputs([model, *data], output)
     hmm, dataset, matched = read_with_model(model, data, reading, unknown_as_missing)
-    values, num_observations = matched.values, matched.num_observations
+    num_observations = matched.num_observations
     if output is not None:
         from hmmfix.io.write import results  # It loads pyarrow, which a bare score does without.
     if per_step:
-        terms, scores = running.by_step(verbs.ScoreSteps(), hmm, dataset, values)
+        terms, scores = running.by_step(verbs.ScoreSteps(), hmm, dataset, matched)
         writers.write_table(output, results.by_step(dataset, {"log_likelihood": terms}))
     else:
-        scores = running.log_likelihoods(hmm, dataset, values)
+        scores = running.log_likelihoods(hmm, dataset, matched)
         if output is not None:
             writers.write_table(output, results.by_sequence(dataset, matched.is_observed, scores))
     impossible = scores == -math.inf
     if impossible.any():
-        note(impossible_step(hmm, dataset, values, int(impossible.argmax())))
+        note(impossible_step(hmm, dataset, matched, int(impossible.argmax())))
     total = float(scores.sum())
     if as_json:
         print_json(

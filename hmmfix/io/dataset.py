@@ -39,6 +39,7 @@ class Dataset:
     notes: tuple[str, ...] = ()
     locate: Place | None = None  # Where a step is, if its sequence and position do not say.
     names_in_files: Sequence[str] | None = None  # Where `names` had to tell several files' apart.
+    beside: tuple[Column, ...] = ()  # Those of `Reading.beside`, in its order.
 
     def __post_init__(self) -> None:
         if not self.num_steps:
@@ -83,7 +84,9 @@ class Dataset:
         """Return all steps, end to end, as the model takes them."""
         from hmmfix.io.matching import match  # It loads JAX, which reading does without.
 
-        return match(self.columns, model, self.source, self.place, unknown_as_missing)
+        return match(
+            self.columns, self.beside, self.bounds, model, self.source, self.place, unknown_as_missing
+        )
 
     def split(self, values: np.ndarray) -> list[np.ndarray]:
         """Cut an array with an entry for each step into one for each sequence."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hmmfix.alphabet import MISSING, Alphabet, UnknownSymbolError
+from hmmfix.data import factors
 from hmmfix.emissions import Emission
 from hmmfix.io.column import Column, Place, observed, recode, stack
 from hmmfix.model import HMM
@@ -19,15 +20,25 @@ class Matched(NamedTuple):
 
     values: np.ndarray
     is_observed: np.ndarray
+    covariates: dict[str, np.ndarray]  # `[steps, columns]`, by the name of the verbs' argument.
+
+    def covariates_of(self, steps: slice) -> dict[str, np.ndarray]:
+        return {name: values[steps] for name, values in self.covariates.items()}
 
     @property
     def num_observations(self) -> int:
-        """Fewer than the dataset's, if unknown symbols or -1 were taken as missing."""
+        """Fewer than the dataset's, if unknown symbols or -1 were taken as missing, or regressors lack."""
         return int(np.count_nonzero(self.is_observed))
 
 
 def match(
-    given: Sequence[Column], model: HMM, source: str, place: Place, unknown_as_missing: bool
+    given: Sequence[Column],
+    beside: Sequence[Column],
+    bounds: np.ndarray,
+    model: HMM,
+    source: str,
+    place: Place,
+    unknown_as_missing: bool,
 ) -> Matched:
     """Put labels into the model's codes and check numbers, naming the place in the file of a bad one."""
     families = model.emission.by_column()
@@ -45,7 +56,42 @@ def match(
             column = _whole_numbers(place, column, family)
         columns.append(column)
     values = stack([column.values for column in columns]).reshape(-1, *model.emission.event_shape)
-    return Matched(values, observed(columns))
+    is_observed, covariates = observed(columns), match_covariates(beside, model, place)
+    if "covariates" in covariates:
+        is_observed &= ~np.isnan(covariates["covariates"]).any(1)
+    if lags := model.emission.regressors.lags:
+        is_whole = ~np.any([column.missing() for column in columns], 0)
+        is_observed &= np.arange(len(values)) - np.repeat(bounds[:-1], np.diff(bounds)) >= lags
+        for lag in range(1, lags + 1):
+            is_observed[lag:] &= is_whole[:-lag]
+    return Matched(values, is_observed, covariates)
+
+
+def match_covariates(columns: Sequence[Column], model: HMM, place: Place) -> dict[str, np.ndarray]:
+    """Code the columns of the emission's covariates, and then of the transition's, as the model does."""
+    found, rest = {}, iter(columns)
+    for argument, part in (("covariates", model.emission), ("transition_covariates", model.dynamics)):
+        if not columns or not (names := part.regressors.names):
+            continue
+        table = {name: next(rest) for name in names}
+        for column, levels in zip(table.values(), part.regressors.levels, strict=False):
+            if foreign := set(column.alphabet.labels if column.alphabet else ()) - set(levels):
+                step = int((column.decoded() == min(foreign)).argmax())
+                raise ValueError(
+                    f"{place(step)}: {min(foreign)!r} is none of the model's levels of {column.name!r}"
+                )
+        if part is model.dynamics:
+            require_no_gaps(list(table.values()), place)
+        found[argument] = factors.coded(argument, {n: c.decoded() for n, c in table.items()}, part.regressors)
+    return found
+
+
+def require_no_gaps(of_transition: Sequence[Column], place: Place) -> None:
+    for column in of_transition:
+        if (gaps := column.missing()).any():
+            raise ValueError(
+                f"{place(int(gaps.argmax()))}: {column.name!r} is missing, but every move needs its covariates"
+            )
 
 
 def _in_alphabet(place: Place, column: Column, alphabet: Alphabet, unknown_as_missing: bool) -> Column:

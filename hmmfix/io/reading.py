@@ -43,6 +43,8 @@ class Reading:
     header_rows: int | None = None
     all_columns: bool | None = None
     exclude: tuple[str, ...] | None = None
+    # A table's columns that are read but not modelled, such as covariates, with what each holds.
+    beside: tuple[tuple[str, Kind], ...] | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
@@ -56,7 +58,7 @@ class Reading:
 
     def kept(self) -> "Reading":
         """Return the settings that hold for other files too."""
-        return replace(self, header_rows=None, all_columns=None, exclude=None)
+        return replace(self, header_rows=None, all_columns=None, exclude=None, beside=None)
 
     def given(self) -> dict[str, Any]:
         """Return the settings that are set."""
@@ -86,6 +88,8 @@ def _expected(name: str, value: object) -> str | None:
     if name in _NAMES:
         are_texts = isinstance(value, tuple | list) and all(isinstance(item, str) for item in value)
         return None if are_texts else "a list of strings, with even a number in quotes"
+    if name == "beside":
+        return None if isinstance(value, tuple) else "a tuple of pairs of a name and a kind"
     if name in _SWITCHES:
         return None if value in (True, False) else "true or false"
     if name in _LEAST:

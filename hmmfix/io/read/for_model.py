@@ -34,9 +34,22 @@ def _kind(alphabet: Alphabet | None) -> Kind:
     return "verbatim" if any(map(str.isspace, alphabet.labels)) else "labels"
 
 
+def covariate_columns(model: HMM) -> tuple[tuple[str, Kind], ...]:
+    """Name the emission's covariates and then the transition's, with what each holds."""
+    found: list[tuple[str, Kind]] = []
+    for regressors in (model.emission.regressors, model.dynamics.regressors):
+        names = regressors.names or ()
+        if regressors.covariates and not names:
+            raise ValueError("this model's covariates have no names to find them by: fit it to a data frame")
+        levels = regressors.levels or [()] * len(names)
+        found += [(name, "labels" if each else "numbers") for name, each in zip(names, levels, strict=True)]
+    return tuple(found)
+
+
 def read_for(model: HMM, path: Paths, reading: Reading, remembered: Reading) -> Dataset:
     """Read a file with labels in the columns where the model has an alphabet, and numbers in the others."""
     kinds = [_kind(getattr(family, "alphabet", None)) for family in model.emission.by_column()]
+    reading = replace(reading, beside=(*covariate_columns(model), *(reading.beside or ())) or None)
     data = read_data(path, reading, remembered=remembered.over(implied_reading(model)), kinds=kinds)
     if data.reading.format in RECORDS and data.reading.molecule == "nucleotide" and model.alphabet:
         # T and U are one base, so the file takes the model's spelling of it.

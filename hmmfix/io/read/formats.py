@@ -82,6 +82,10 @@ def _table_flags(reading: Reading) -> list[str]:
 
 def _read(source: Source, given: Reading, remembered: Reading, kinds: Sequence[Kind]) -> Dataset:
     found = given.format or _format(source, given, remembered)
+    if given.beside and found not in ("table", "jsonl"):
+        raise ValueError(
+            f"{given.beside[0][0]!r} must be a column of a table, but {source.name} is read as {found}"
+        )
     allowed = ("--column", "--exclude") if found == "chromhmm" else ()
     if found not in ("table", "jsonl") and (flags := [f for f in _table_flags(given) if f not in allowed]):
         raise ValueError(f"flags such as {flags[0]} are for tables, but {source.name} is read as {found}")
@@ -131,7 +135,7 @@ def _format(source: Source, given: Reading, remembered: Reading) -> Format:
     # ChromHMM names its files so, but others may too.
     if "_binary" in source.stem and re.match(r"[^\t\n]+\t[^\t\n]+\n.*[A-Za-z].*\n[012]\s", source.head):
         return "chromhmm"
-    if _table_flags(given) or given.all_columns:
+    if _table_flags(given) or given.all_columns or given.beside:
         return "table"
     if found := _TRACK_BY_SUFFIX.get(source.suffix):
         return found

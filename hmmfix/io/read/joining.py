@@ -23,7 +23,8 @@ def join(parts: Sequence[Dataset]) -> Dataset:
                 f"{first.source} is {formats[0]} with {len(first.columns)} of the columns to model, and "
                 f"{part.source} is {formats[1]} with {len(part.columns)}: the files must be alike"
             )
-    columns = tuple(_column(parts, index) for index in range(len(first.columns)))
+    columns = tuple(_column(parts, each) for each in zip(*(part.columns for part in parts), strict=True))
+    beside = tuple(_column(parts, each) for each in zip(*(part.beside for part in parts), strict=True))
     starts = np.cumsum([0, *(part.num_steps for part in parts)])
     # From here on a part only says where a step is, so it can share the joined values.
     parts = [
@@ -48,11 +49,11 @@ def join(parts: Sequence[Dataset]) -> Dataset:
         tuple(dict.fromkeys(note for part in parts for note in part.notes)),
         locate,
         names_in_files,
+        beside,
     )
 
 
-def _column(parts: Sequence[Dataset], index: int) -> Column:
-    columns = [part.columns[index] for part in parts]
+def _column(parts: Sequence[Dataset], columns: Sequence[Column]) -> Column:
     first, alphabets = columns[0], {column.alphabet for column in columns}
     # T and U are one base, with one code.
     if len(alphabets) == 1 or (
@@ -67,7 +68,9 @@ def _column(parts: Sequence[Dataset], index: int) -> Column:
         elif column.missing().all():
             codes.append(np.full(part.num_steps, MISSING, np.int8))
         else:
-            other = next(each.source for each in parts if each.columns[index].alphabet is not None)
+            other = next(
+                each.source for each, c in zip(parts, columns, strict=True) if c.alphabet is not None
+            )
             raise ValueError(f"{first.name!r} holds numbers in {part.source}, but labels in {other}")
     return Column(first.name, np.concatenate(codes), alphabet)
 

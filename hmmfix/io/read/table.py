@@ -31,9 +31,9 @@ _OUR_OBSERVATIONS = re.compile(r"value|symbol|character|word|base|residue|column
 def read(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
     cells = _cells(source, reading)
     reading = _with_columns_found(source, cells, reading)
-    observed = reading.columns or ()
+    observed, beside = reading.columns or (), reading.beside or ()
     if not cells.separator:
-        typed_tables.require_utf8(source, cells.table, reading.named_columns)
+        typed_tables.require_utf8(source, cells.table, [*reading.named_columns, *dict(beside)])
     cells = _without_blank_rows(cells, observed)
     if not len(cells.table):
         raise ValueError(f"{source.name} has no rows below its header")
@@ -47,7 +47,7 @@ def read(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
 
     # The values come first: if a row of them is more of the header, its empty keys are not the cause.
     columns = []
-    for name, kind in zip(observed, for_each_column(kinds, len(observed), source), strict=True):
+    for name, kind in (*zip(observed, for_each_column(kinds, len(observed), source), strict=True), *beside):
         found, place = cells_of(name)
         doubt = cells.doubts_points or (cells.separator not in ("", ",") and parse.hints_at_thousands(found))
         columns.append(
@@ -68,15 +68,17 @@ def read(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset:
         rows = np.argsort(groups, kind="stable")
         if reading.order_by is None:
             _refuse_newest_first(source, cells, np.flatnonzero(groups == np.bincount(groups).argmax()))
+    in_order = tuple(column._replace(values=column.values[rows]) for column in columns)
     return Dataset(
         source.name,
-        tuple(column._replace(values=column.values[rows]) for column in columns),
+        in_order[: len(observed)],
         np.bincount(groups),
         names,
         replace(reading, format="table"),
         FileRows(cells.table, rows),
         tuple(_notes(cells, columns)),
         locate=lambda step: cells.place(int(rows[step])),
+        beside=in_order[len(observed) :],
     )
 
 
@@ -135,11 +137,14 @@ def _with_columns_found(source: Source, cells: Cells, reading: Reading) -> Readi
     """Return the settings with each column named as the file names it."""
     find = partial(find_column, source.name, cells.table.column_names)
     group, order_by = (name and find(name) for name in (reading.group, reading.order_by))
-    left_out = [group, order_by, *map(find, () if reading.columns else reading.exclude or ())]
+    beside = tuple((find(name), kind) for name, kind in reading.beside or ())
+    left_out = [group, order_by, *dict(beside), *map(find, () if reading.columns else reading.exclude or ())]
     columns = tuple(map(find, reading.columns or _other_columns(source, cells, reading, left_out)))
     if twice := next((name for name in columns if columns.count(name) > 1), None):
         raise ValueError(f"the column {twice!r} is named twice")
-    return replace(reading, columns=columns, group=group, order_by=order_by)
+    if both := next((name for name in dict(beside) if name in columns), None):
+        raise ValueError(f"the column {both!r} is modelled, so it cannot also be a covariate or the labels")
+    return replace(reading, columns=columns, group=group, order_by=order_by, beside=beside)
 
 
 def _other_columns(

@@ -1,6 +1,6 @@
 """Results as tables beside the user's own keys, in parts that `writers.write_table` takes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,13 @@ def _as_cells(column: Column) -> Any:
     return pa.DictionaryArray.from_arrays(values, pa.array(column.alphabet.labels, pa.string()))
 
 
-def by_step(data: Dataset, results: Mapping[str, np.ndarray]) -> Iterator[dict[str, Any]]:
+def _named(states: np.ndarray, names: Sequence[str] | None) -> Any:
+    return pa.DictionaryArray.from_arrays(states, pa.array(names, pa.string())) if names else states
+
+
+def by_step(
+    data: Dataset, results: Mapping[str, np.ndarray], state_names: Sequence[str] | None = None
+) -> Iterator[dict[str, Any]]:
     """Yield each step's results: beside a table's own rows, in its order, or else beside its position."""
     names = pa.array(data.names, pa.string())
     step_of_row = None if data.rows is None else np.argsort(data.rows.by_step, kind="stable")
@@ -39,7 +45,10 @@ def by_step(data: Dataset, results: Mapping[str, np.ndarray]) -> Iterator[dict[s
             rows, steps, keys = data.rows.table.slice(start, _PART), step_of_row[steps], {}
             for name, cells in zip(rows.column_names, rows.columns, strict=True):
                 keys[free_name(name, keys)] = cells
-        yield keys | {free_name(name, keys): values[steps] for name, values in results.items()}
+        yield keys | {
+            free_name(name, keys): _named(values[steps], state_names if name == "state" else None)
+            for name, values in results.items()
+        }
 
 
 def by_sequence(data: Dataset, is_observed: np.ndarray, scores: np.ndarray) -> Iterator[dict[str, Any]]:
@@ -49,11 +58,13 @@ def by_sequence(data: Dataset, is_observed: np.ndarray, scores: np.ndarray) -> I
     yield sizes | {"log_likelihood": scores, "loss": pa.array(-scores / np.maximum(seen, 1), mask=seen == 0)}
 
 
-def by_segment(data: Dataset, path: np.ndarray) -> Iterator[dict[str, Any]]:
+def by_segment(
+    data: Dataset, path: np.ndarray, state_names: Sequence[str] | None = None
+) -> Iterator[dict[str, Any]]:
     """Yield the runs of one state; for ordered rows, also the first and last key of each."""
     runs = segments(path, data.bounds)
     names = pa.DictionaryArray.from_arrays(runs.sequence, pa.array(data.names, pa.string()))
-    table = runs._asdict() | {"sequence": names}
+    table = runs._asdict() | {"sequence": names, "state": _named(runs.state, state_names)}
     if data.rows is not None and (key := data.reading.order_by):
         for edge, position in (("first", runs.start), ("last", runs.end - 1)):
             table[f"{edge}_{key}"] = data.cells(key, data.bounds[runs.sequence] + position)
