@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -190,15 +189,14 @@ def fit(
         destination = new_file(output.with_name(f"{output.stem}-interrupted.safetensors"))
     else:
         destination = nullcontext(output)
-    model = fitted.model if start else fit_input.with_labels(fitted.model, dataset)
+    model = fitted.model
     with destination as output:
         hf.save(output, model, reading=dataset.reading)
     note(f"wrote {output}: {counted(model.num_states, 'state')}, {fitted.family}, by {fitted.method}")
     if plot is not None:
         hf.plots.save_figure(hf.plots.plot_history(fitted.history), plot)
 
-    # With names for its columns, the summary speaks of them.
-    estimates = replace(fitted, model=model).summary() if summary and not is_interrupted else None
+    estimates = fitted.summary() if summary and not is_interrupted else None
     if as_json:
         about = {"num_states": model.num_states, "num_sequences": len(dataset.lengths), "model": str(output)}
         rows: dict[str, Any] = {"candidates": choice.rows} if choice else {}

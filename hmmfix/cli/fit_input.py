@@ -13,7 +13,6 @@ from .output import counted
 if TYPE_CHECKING:
     from hmmfix.io.column import Column
     from hmmfix.io.dataset import Dataset
-    from hmmfix.model import HMM
 
 _KINDS: dict[str, Kind] = {"auto": "auto", "categorical": "symbols"}
 _STATES_FOR_ANY_DATA = 256
@@ -39,6 +38,7 @@ def read_afresh(
     labels: str | None,
 ) -> Input:
     import hmmfix as hf
+    from hmmfix.data.survey import Coded
     from hmmfix.io.matching import require_no_gaps
 
     covariates = [*(name for name in covariates if name != offset), offset] if offset else covariates
@@ -50,8 +50,9 @@ def read_afresh(
     _require_few_labels(data)
     first, second = data.beside[: len(covariates)], data.beside[len(covariates) : len(beside)]
     require_no_gaps(second, data.place)
+    names = None if data.rows is None else tuple(column.name for column in data.columns)
     arguments: dict[str, Any] = {
-        "obs": data.codes,
+        "obs": Coded(data.codes, names, [column.alphabet for column in data.columns]),
         "covariates": _tables(data, first),
         "transition_covariates": _tables(data, second),
     }
@@ -162,10 +163,3 @@ def _family_arguments(data: Dataset, families: list[str]) -> dict[str, Any]:
     if len(by_column) == 1 or (len(families) == 1 and "categorical" not in by_column.values()):
         return {"emission": first, "alphabet": data.alphabet}
     return {"emission": by_column}
-
-
-def with_labels(model: HMM, data: Dataset) -> HMM:
-    """Give the model its columns' names and alphabets, as a fit to a data frame does."""
-    is_named = data.rows is not None or len(set(map(id, model.emission.by_column()))) > 1
-    names = tuple(column.name for column in data.columns) if is_named else None
-    return model.evolve(emission=model.emission.labelled(names, [column.alphabet for column in data.columns]))

@@ -28,6 +28,16 @@ class Column(NamedTuple):
     is_integer: bool
 
 
+class Coded(list[np.ndarray]):
+    """Sequences whose labels are already numbers, with the columns' names and alphabets for the model."""
+
+    def __init__(
+        self, sequences: list[np.ndarray], names: tuple[str, ...] | None, alphabets: list[Alphabet | None]
+    ) -> None:
+        super().__init__(sequences)
+        self.names, self.alphabets = names, alphabets
+
+
 class Survey(NamedTuple):
     obs: Any  # In a form that the model will read as it was meant.
     batch: Batch  # Of the first column at least, with zeros for labels.
@@ -77,6 +87,10 @@ def _is_present(value: Any) -> bool:
 
 def survey(obs: Any, lengths: Any, expected: Expected, alphabet: Alphabet | None = None) -> Survey:
     """Settle what is a sequence and what is a column, and read the observations so."""
+    if isinstance(obs, Coded) and obs.names:
+        found = survey(list(obs), lengths, expected, alphabet)
+        named = [column._replace(name=name) for column, name in zip(found.columns, obs.names, strict=True)]
+        return found._replace(columns=named)
     first = obs[0] if isinstance(obs, list | tuple) and obs else None
     if is_table(obs) or is_table(first):
         return _of_tables(obs, lengths)

@@ -90,7 +90,7 @@ def require_no_gaps(of_transition: Sequence[Column], place: Place) -> None:
     for column in of_transition:
         if (gaps := column.missing()).any():
             raise ValueError(
-                f"{place(int(gaps.argmax()))}: {column.name!r} is missing, but every move needs its covariates"
+                f"{place(int(gaps.argmax()))}: {column.name!r} is missing, but every move needs it"
             )
 
 

@@ -18,7 +18,7 @@ from hmmfix.alphabet import MISSING, Alphabet
 from hmmfix.data import covariates, labels
 from hmmfix.data.arrays import is_table
 from hmmfix.data.batch import Batch
-from hmmfix.data.survey import survey
+from hmmfix.data.survey import Coded, survey
 from hmmfix.emissions import Categorical, Emission, Product, naming
 from hmmfix.emissions.atoms import MOST_ATOMS, find_atoms
 from hmmfix.engine import verbs
@@ -408,6 +408,8 @@ def template_for(obs: Any, lengths: Any, settings: Settings) -> tuple[Any, HMM]:
     emission = naming.template(
         found, naming.Request(asked, d, options, regressors.with_offset(settings.offset))
     )
+    if isinstance(obs, Coded):
+        emission = emission.labelled(emission.names, obs.alphabets)
     regressors = covariates.describe("transition_covariates", found.batch, settings.transition_covariates)
     return found.obs, HMM(
         np.full(d, 1 / d), _structure(settings.structure or "dense", regressors, d), emission

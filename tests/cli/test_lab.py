@@ -10,7 +10,7 @@ from hmmfix import gpt, probes
 from hmmfix.cli import app
 
 pytestmark = pytest.mark.slow
-SMALL = ["--layers", 1, "--heads", 2, "--width", 16, "--context", 8, "--batch", 32, "--decay-steps", 500]
+SMALL = ["--layers", 1, "--heads", 2, "--width", 16, "--context", 8, "--batch", 96, "--decay-steps", 500]
 
 
 def run(*arguments):
