@@ -190,7 +190,8 @@ def test_a_vocabulary_limits_labels_beside_other_columns(hmmfix):
     Path("t.csv").write_text("word,kind\n" + "".join(f"the,a\nrare{i},b\n" for i in range(20)))
     hmmfix("fit t.csv --column word,kind --vocabulary 2 --states 1 -o m.json")
     Path("new.csv").write_text("word,kind\nnovelty,a\n")
-    expected = np.log(19 / 40) + np.log(1 / 2)
+    # The 19 labels that were cut, and room for new ones: a share for the one kept that is rare, and one more.
+    expected = np.log((19 / 40 + 2 / 41) / (1 + 2 / 41)) + np.log(1 / 2)
     assert hmmfix("score m.json new.csv --json")["log_likelihood"] == pytest.approx(expected, abs=0.05)
 
 
