@@ -17,6 +17,8 @@ from .emissions import Emission as Emission
 from .emissions import Product as Product
 from .emissions.bernoulli import Bernoulli as Bernoulli
 from .emissions.conditional import Conditional as Conditional
+from .emissions.count_regression import NegativeBinomialRegression as NegativeBinomialRegression
+from .emissions.count_regression import PoissonRegression as PoissonRegression
 from .emissions.gamma import Gamma as Gamma
 from .emissions.gaussian import Gaussian as Gaussian
 from .emissions.gaussian_regression import GaussianRegression as GaussianRegression

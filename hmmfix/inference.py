@@ -1,16 +1,19 @@
 """The verbs of inference. Each takes one sequence, a padded batch with `lengths`, or a list of sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from hmmfix import engine
 from hmmfix.backend import on_cpu
-from hmmfix.data.batch import Batch
+from hmmfix.data.arrays import AnyArray, namespace
+from hmmfix.data.batch import Batch, Group
 from hmmfix.engine import verbs
+from hmmfix.engine.tile import Result, Verb
 from hmmfix.kernels.semirings import einsum
 from hmmfix.model import HMM
 from hmmfix.pytree import Frozen, is_traced
@@ -147,8 +150,11 @@ def filter(
     is_now = _has_structure(dynamics) and (
         dynamics.num_substates > model.num_states or is_traced((model, [g.values for g in batch.groups]))
     )
+    is_now = is_now or bool(dynamics.regressors.width)
     answer = engine.run(verbs.Filter(with_predicted=is_now), model, batch)
     filtered, predicted = answer.by_step if is_now else (answer.by_step, None)
+    if dynamics.regressors.width:
+        predicted = _unknown_at_end(answer).by_step[1]
     # `predicted` is computed from these later, so editing them would change it.
     for array in filtered if isinstance(filtered, list) else [filtered]:
         if isinstance(array, np.ndarray):
@@ -158,11 +164,52 @@ def filter(
     )
 
 
+def _unknown_at_end(answer: engine.Answer) -> engine.Answer:
+    """Blank each sequence's last row, if what follows it depends on covariates that were not given."""
+
+    def blanked(result: Result, group: Group) -> Result:
+        def blank(array: AnyArray) -> AnyArray:
+            is_last = np.arange(array.shape[1])[None] == group.lengths[:, None] - 1
+            xp = np if isinstance(array, np.ndarray) and isinstance(is_last, np.ndarray) else jnp
+            return xp.where(is_last[..., None], np.nan if array.dtype.kind == "f" else -1, array)
+
+        return result._replace(by_step=jax.tree.map(blank, result.by_step))
+
+    return answer._replace(results=list(map(blanked, answer.results, answer.batch.groups)))
+
+
+def _num_symbols(call: str, model: HMM) -> int:
+    regressors = model.emission.regressors
+    if regressors.width and (table := model.emission.symbols_given(np.zeros((1, regressors.width)))) is not None:
+        return table.shape[-1]
+    return model.require_symbols(call).num_symbols
+
+
+def _predicted_symbols(verb: Verb, model: HMM, batch: Batch, keep: Callable[[AnyArray], PyTree]) -> PyTree:
+    """Run `predict` or `predict_top`. If the symbols' law differs by step, `keep` does the verb's picking."""
+    emission = model.emission
+    answer = engine.run(verbs.Filter(with_predicted=True) if emission.regressors.width else verb, model, batch)
+
+    def mixed(result: Result, group: Group) -> Result:
+        xp, beliefs = namespace([group.values, result.by_step[1]]), result.by_step[1]
+        steps = model.split(group.values)[0]
+        lags = emission.next_lags(steps[..., :1], steps[..., 1:])
+        following = xp.concatenate([lags, xp.roll(steps[..., 1 + lags.shape[-1] :], -1, 1)], -1)
+        tables = emission.symbols_given(following.reshape(-1, following.shape[-1]))
+        assert tables is not None
+        is_inside = (np.arange(steps.shape[1])[None] < group.lengths[:, None])[..., None]
+        probs = (beliefs[..., None] * tables.reshape(*beliefs.shape, -1)).sum(2)
+        return result._replace(by_step=keep(xp.where(is_inside, probs, 0).astype(model.dtype)))
+
+    if emission.regressors.width:
+        answer = answer._replace(results=list(map(mixed, answer.results, batch.groups)))
+    is_open = emission.regressors.covariates or model.dynamics.regressors.width
+    return (_unknown_at_end(answer) if is_open else answer).by_step
+
+
 def _read_for_prediction(call: str, model: HMM, *given: Any) -> Batch:
     batch = engine.read(model, *given)
-    model.require_symbols(call)
-    if model.dynamics.regressors.width:
-        raise ValueError(f"{call} would need the covariates of the move after the last step: use hf.filter")
+    _num_symbols(call, model)
     if (moves := model.dynamics.num_moves) and moves < batch.longest:
         raise ValueError(
             f"{call} also needs the transition after the last step: {batch.longest} matrices in all"
@@ -173,9 +220,12 @@ def _read_for_prediction(call: str, model: HMM, *given: Any) -> Batch:
 def predict(
     model: HMM, obs: Any, lengths: Any = None, *, covariates: Any = None, transition_covariates: Any = None
 ) -> Any:
-    """Return `[..., T, V]` probabilities: row t is the law of `obs[t+1]` given `obs[:t+1]`."""
+    """Return `[..., T, V]` probabilities: row t is the law of `obs[t+1]` given `obs[:t+1]`.
+
+    A row is NaN if it needs a lag or covariates that are not there, as the last row does of step T.
+    """
     batch = _read_for_prediction("predict", model, obs, lengths, covariates, transition_covariates)
-    return engine.run(verbs.Predict(), model, batch).by_step
+    return _predicted_symbols(verbs.Predict(), model, batch, lambda probs: probs)
 
 
 def predict_top(
@@ -189,10 +239,17 @@ def predict_top(
 ) -> TopSymbols:
     """Return the `k` largest entries in each row of `predict`, without ever holding its result."""
     batch = _read_for_prediction("predict_top", model, obs, lengths, covariates, transition_covariates)
-    num_symbols = model.require_symbols("predict_top").num_symbols
+    num_symbols = _num_symbols("predict_top", model)
     if not 1 <= k <= num_symbols:
         raise ValueError(f"k is {k}, but it must be from 1 to the number of symbols, {num_symbols}")
-    return TopSymbols(*engine.run(verbs.PredictTop(k), model, batch).by_step)
+
+    def likeliest(probs: AnyArray) -> tuple[AnyArray, AnyArray]:
+        xp = namespace([probs])
+        symbols = xp.argsort(-probs, -1, stable=True)[..., :k].astype(np.int32)
+        chosen = xp.take_along_axis(probs, symbols, -1)
+        return xp.where(probs.sum(-1, keepdims=True) > 0, symbols, -1), chosen
+
+    return TopSymbols(*_predicted_symbols(verbs.PredictTop(k), model, batch, likeliest))
 
 
 def smooth(

@@ -15,12 +15,11 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from hmmfix import backend, engine, memory, part
+from hmmfix import backend, engine, memory, parameters, part, sampling_given
 from hmmfix.alphabet import MISSING
 from hmmfix.engine import float64, verbs
 from hmmfix.engine.autodiff import spoil
 from hmmfix.forecasting import next_belief
-from hmmfix.kernels.paths import walk
 from hmmfix.model import HMM
 from hmmfix.parameters import require_whole
 from hmmfix.pytree import is_traced
@@ -44,13 +43,23 @@ def _as_key(key: Any) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _draw(rows: int, steps: int, key: Array, model: HMM, starts: Float[Array, "n d"] | None) -> Sample:
-    """Draw `[rows, steps]`, row r from `starts[r % n]`."""
+def _draw(
+    rows: int, steps: int, key: Array, model: HMM, starts: Float[Array, "rows d"] | None, ahead: Array | None
+) -> Sample:
+    """Draw `[rows, steps]`. `ahead` holds the steps' lags and covariates, for each row or once for all."""
     model, (state_key, emission_key) = part.at_precision(model, jnp.float64), jax.random.split(key)
-    starts = model.initial[None] if starts is None else starts.astype(jnp.float64)
+    dynamics, emission = model.dynamics, model.emission
+    starts, ahead = parameters.cast((starts, ahead), jnp.float64)
+    of_emission, of_moves = (None, None) if ahead is None else model.split(jnp.broadcast_to(ahead, (rows, *ahead.shape[1:])))
     uniform = jax.random.uniform(state_key, (steps, rows), jnp.float64)
-    states = walk(jnp.resize(starts, (rows, model.num_states)), model.transition, uniform).T
-    return Sample(states, model.emission.sample(emission_key, states))
+    if of_moves is not None:
+        states = sampling_given.walk(model, starts, uniform, of_moves).T
+    else:
+        starts = dynamics.entered(model.initial)[None] if starts is None else starts
+        states = dynamics.walk(jnp.broadcast_to(starts, (rows, dynamics.num_substates)), uniform).T
+    if of_emission is not None and emission.regressors.width:
+        return Sample(states, sampling_given.emit(emission, emission_key, states, of_emission))
+    return Sample(states, emission.sample(emission_key, states))
 
 
 def _in_float64(function: Callable[..., Sample]) -> Callable[..., Sample]:
@@ -82,29 +91,40 @@ def _delivered(values: np.ndarray) -> Any:
     return jax.device_put(values) if is_held else values.copy()
 
 
-def sample(key: Any, model: HMM, length: int, batch: int | None = None, *, prompt: Any = None) -> Sample:
+def sample(
+    key: Any,
+    model: HMM,
+    length: int,
+    batch: int | None = None,
+    *,
+    prompt: Any = None,
+    covariates: Any = None,
+    transition_covariates: Any = None,
+) -> Sample:
     """Draw `length` steps, or `batch` such sequences. `key` is a JAX key or an integer seed.
 
-    With a `prompt`, draw what follows it; several prompts get one continuation each. The results are JAX
-    arrays, except that reals are a float64 NumPy array where JAX would round them to float32.
+    With a `prompt`, draw what follows it; several prompts get one continuation each. Covariates have a row
+    for each step of the prompt and then for each step to draw. Without a prompt, a batch may share them, and
+    lags before the start are 0. The results are JAX arrays, except that reals are a float64 NumPy array
+    where JAX would round them to float32.
     """
     length = require_whole("length", length)
     batch = None if batch is None else require_whole("batch", batch, 1)
-    if model.emission.regressors.width or model.dynamics.regressors.width:
-        raise ValueError("a model with covariates or lags cannot be sampled")
     if (moves := model.dynamics.num_moves) and moves < length - 1:
         raise ValueError(f"{length} steps take {length - 1} transition matrices, not {moves}")
-    starts = None if prompt is None else _after_prompt(model, prompt)
+    starts, ahead = _beginning(model, length, batch, prompt, covariates, transition_covariates)
     shape = (*(() if batch is None else (batch,)), *(() if starts is None else starts.shape[:-1]), length)
-    size = 8 * math.prod(shape) * (3 + 2 * math.prod(model.emission.event_shape))
+    size = 8 * math.prod(shape) * (3 + 2 * model.num_columns)
     memory.require(size, f"a sample of shape {shape}", "draw it in parts")
 
     rows = math.prod(shape[:-1])
     padded = round_up(rows, 4), max(length, 1) if moves else padded_length(length, rows, 1)
     if starts is not None:
-        starts = starts.reshape(-1, model.num_states)
+        starts = starts.reshape(-1, starts.shape[-1])
         starts = pad_axes(starts[np.arange(rows) % len(starts)], padded[0])
-    given = (_as_key(key), model.without_labels(), starts)
+    if ahead is not None:
+        ahead = pad_axes(ahead, 1, padded[1]) if len(ahead) == 1 else pad_axes(ahead[np.arange(rows) % len(ahead)], *padded)
+    given = (_as_key(key), model.without_labels(), starts, ahead)
 
     def cut(array: Any) -> Any:
         return array[:rows, :length].reshape(shape + array.shape[2:])
@@ -122,12 +142,23 @@ def sample(key: Any, model: HMM, length: int, batch: int | None = None, *, promp
     return Sample(*map(cut, drawn if starts is None else spoil(drawn, ~(starts.sum(-1) > 0))))
 
 
-def _after_prompt(model: HMM, prompt: Any) -> Any:
-    model.require_constant_transition("continuing a prompt")
-    starts = next_belief(model, engine.read(model, prompt)._replace(wants_jax=False))
+def _beginning(model: HMM, length: int, batch: int | None, prompt: Any, *covariates: Any) -> tuple[Any, Any]:
+    """Return the belief after each prompt if there are any, and the steps' regressors if there are any."""
+    engine.check_model(model)
+    is_given = model.emission.regressors.width or model.dynamics.regressors.width
+    is_given = is_given or any(each is not None for each in covariates)
+    if prompt is None:
+        return None, sampling_given.without_prompt(model, length, batch, *covariates) if is_given else None
+    if model.dynamics.num_moves:
+        model.require_constant_transition("continuing a prompt")
+    if is_given:
+        prompts, ahead = sampling_given.after_prompt(model, prompt, length, *covariates)
+    else:
+        prompts, ahead = engine.read(model, prompt)._replace(wants_jax=False), None
+    starts = next_belief(model, prompts)
     if not is_traced(starts) and (impossible := np.atleast_1d(starts.sum(-1) == 0)).any():
         raise ValueError(f"prompt {impossible.argmax()} has probability 0 under this model")
-    return starts
+    return starts, ahead
 
 
 @functools.partial(jax.jit, static_argnums=2)

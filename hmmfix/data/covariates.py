@@ -32,6 +32,13 @@ def describe(name: str, batch: Batch, given: Any) -> Regressors:
     return Regressors(math.prod(shape[leading:]))
 
 
+def as_one_row(given: Any) -> Any:
+    """Make a table or a matrix of the covariates of one step."""
+    if hasattr(given, "keys") and (is_table(given) or all(isinstance(key, str) for key in given.keys())):  # noqa: SIM118
+        return {key: as_array(given[key]).reshape(1) for key in given.keys()}  # noqa: SIM118
+    return as_array(given).reshape(1, -1)
+
+
 def as_lags(values: AnyArray, regressors: Regressors, are_discrete: Sequence[bool]) -> AnyArray:
     """Code observations `[..., columns]` as regressors: a symbol as indicators, and any gap as NaN."""
     if not any(are_discrete):

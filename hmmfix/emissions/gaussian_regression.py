@@ -101,8 +101,8 @@ class GaussianRegression(Regression):
         means = self._predictor_on_host(steps).reshape(len(steps), self.num_states, -1)
         return list(map(Normal, np.moveaxis(means, -1, 0), np.sqrt(self._noise().moments()[1]).T))
 
-    def sample_given(self, key: Array, states: Int[Array, " n"], covariates: Array) -> Array:
-        means = self._means(covariates)[states, :, jnp.arange(len(states))]
+    def sample_given(self, key: Array, states: Int[Array, " n"], regressors: Array) -> Array:
+        means = self._means(regressors)[states, :, jnp.arange(len(states))]
         return means.reshape(len(states), *self.event_shape) + self._noise().sample(key, states)
 
     def statistics(self, x: Array, weights: Weights) -> Float[Array, "d Q Q"]:

@@ -64,7 +64,7 @@ class NegativeBinomial(Univariate, Counted):
         """Return the sums that give the means, and the derivatives by the sizes."""
         means, sizes = (array[:, None] for array in self.widened())
         counts, seen = jnp.nan_to_num(x).astype(means.dtype)[None], weights.T * ~jnp.isnan(x)[None]
-        terms = (1, counts, *_derivatives_by_size(counts, means, sizes))
+        terms = (1, counts, *derivatives_by_size(counts, means, sizes))
         return tuple((seen * term).sum(1) for term in terms)
 
     def maximise(self, statistics: tuple[Array, ...], limits: Limits) -> Self:
@@ -96,7 +96,7 @@ def log_pmf(counts: Array, means: Array, sizes: Array) -> Array:
     return sizes * of_size + (counts > 0) * (counts * of_count + remainders - spread)
 
 
-def _derivatives_by_size(counts: Array, means: Array, sizes: Array) -> tuple[Array, Array]:
+def derivatives_by_size(counts: Array, means: Array, sizes: Array) -> tuple[Array, Array]:
     both, excess = counts + sizes, (counts - means) / (means + sizes)
     least = jnp.maximum(both, 1)
     slope = 0.5 * counts / (sizes * both) + stirling.error_from_one(least, 1) - stirling.error(sizes, 1)

@@ -73,6 +73,10 @@ def read(
             f"a sequence has {batch.longest} steps, which takes {batch.longest - 1} transition matrices, "
             f"but the model has {moves}"
         )
+    return with_regressors(model, batch, covariates, transition_covariates)
+
+
+def with_regressors(model: HMM, batch: Batch, covariates: Any, transition_covariates: Any) -> Batch:
     if model.emission.regressors.width or covariates is not None:
         are_discrete = [family.is_discrete for family in model.emission.by_column()]
         batch = regressors.of_emission(batch, model.emission.regressors, covariates, are_discrete)

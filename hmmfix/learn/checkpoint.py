@@ -55,6 +55,9 @@ def fingerprint(problem: Problem, validation: Batch | None) -> str:
         [alphabet and (alphabet.labels, alphabet.unknown) for alphabet in alphabets],
         problem.space.parameters.shapes,
     ]
+    if template.emission.regressors.width:  # Which coefficients are shared does not show in their shapes.
+        facts.append([family.options().get("shared") for family in template.emission.by_column()])
+        facts.append([template.emission.regressors])
     digest = hashlib.sha256(repr(facts).encode())
     for array in jax.tree.leaves(arrays):
         digest.update(np.ascontiguousarray(array).data)

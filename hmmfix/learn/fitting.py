@@ -46,6 +46,8 @@ def fit(
     prior: Prior | None = None,
     labels: Any = None,
     validation: Any = None,
+    validation_covariates: Any = None,
+    validation_transition_covariates: Any = None,
     alphabet: Alphabet | Iterable[str] | None = None,
     unknown: str | None = None,
     components: int | None = None,
@@ -80,6 +82,8 @@ def fit(
         prior: Dirichlet and sticky priors.
         labels: The states where they are known, as numbers or names, shaped like `obs`; -1 or None elsewhere.
         validation: Held-out observations. The model that scores best on them along the way is returned.
+        validation_covariates: Their `covariates`, if the model takes any.
+        validation_transition_covariates: Their `transition_covariates`, likewise.
         alphabet: The symbols' labels in order; by default, those in `obs`, sorted.
         unknown: A label that stands for any outside the alphabet, which are otherwise an error.
         components: The number of Gaussians in each state of a mixture; by default 2.

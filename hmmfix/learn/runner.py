@@ -29,7 +29,8 @@ class Run:
             None  # The candidates of a checkpoint that can only serve as starts.
         )
         given = self.settings.validation
-        self._validation = None if given is None else engine.read(problem.template, given)
+        covariates = self.settings.validation_covariates, self.settings.validation_transition_covariates
+        self._validation = None if given is None else engine.read(problem.template, given, None, *covariates)
         self._key = (
             "" if self.settings.checkpoint is None else checkpoint.fingerprint(problem, self._validation)
         )

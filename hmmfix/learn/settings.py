@@ -63,6 +63,8 @@ class Settings:
     prior: Prior | None = None
     labels: Any = None
     validation: Any = None
+    validation_covariates: Any = None
+    validation_transition_covariates: Any = None
     alphabet: Alphabet | Iterable[str] | None = None
     unknown: str | None = None
     components: int | None = None
@@ -102,12 +104,19 @@ class Settings:
             raise ValueError("a stationary start that follows the transition covariates takes no prior")
         if self.stationary and "initial" in self.frozen_names:
             raise ValueError("the initial law cannot be both frozen and stationary")
+        self._check_validation()
         self._check_method()
         self._check_start()
 
     @property
     def frozen_names(self) -> frozenset[str]:
         return frozenset([self.frozen] if isinstance(self.frozen, str) else self.frozen)
+
+    def _check_validation(self) -> None:
+        for name in ("covariates", "transition_covariates"):
+            is_needed = self.validation is not None and getattr(self, name) is not None
+            if is_needed != (getattr(self, f"validation_{name}") is not None):
+                raise ValueError(f"`validation_{name}` must be given if, and only if, `validation` and `{name}` are")
 
     def _check_method(self) -> None:
         if self.method not in METHODS:
@@ -128,8 +137,11 @@ class Settings:
             raise ValueError(f"start must be an hmmfix.HMM, not {type(start).__name__}")
         if start.num_states != self.num_states:
             raise ValueError(f"num_states is {self.num_states}, but start has {start.num_states} states")
-        if start.dynamics.num_moves:
-            start.require_constant_transition("fit")
+        if start.dynamics.num_moves and ("transition" not in self.frozen_names or self.stationary):
+            raise ValueError(
+                "fit needs one transition matrix, but the start's vary by step: if they are known, pass "
+                'frozen="transition" and no stationary start; to learn how they vary, pass transition_covariates'
+            )
         if self.shared or self.offset is not None:
             raise ValueError("the start settles `shared` and `offset`: give them to its emission instead")
         if (self.starts or 1) > 1:
