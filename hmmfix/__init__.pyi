@@ -23,6 +23,8 @@ from .emissions.gamma import Gamma as Gamma
 from .emissions.gaussian import Gaussian as Gaussian
 from .emissions.gaussian_regression import GaussianRegression as GaussianRegression
 from .emissions.log_likelihoods import LogLikelihoods as LogLikelihoods
+from .emissions.logistic_regression import BernoulliRegression as BernoulliRegression
+from .emissions.logistic_regression import CategoricalRegression as CategoricalRegression
 from .emissions.mixture import GaussianMixture as GaussianMixture
 from .emissions.negative_binomial import NegativeBinomial as NegativeBinomial
 from .emissions.poisson import Poisson as Poisson

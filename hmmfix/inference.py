@@ -180,7 +180,10 @@ def _unknown_at_end(answer: engine.Answer) -> engine.Answer:
 
 def _num_symbols(call: str, model: HMM) -> int:
     regressors = model.emission.regressors
-    if regressors.width and (table := model.emission.symbols_given(np.zeros((1, regressors.width)))) is not None:
+    if (
+        regressors.width
+        and (table := model.emission.symbols_given(np.zeros((1, regressors.width)))) is not None
+    ):
         return table.shape[-1]
     return model.require_symbols(call).num_symbols
 
@@ -188,7 +191,9 @@ def _num_symbols(call: str, model: HMM) -> int:
 def _predicted_symbols(verb: Verb, model: HMM, batch: Batch, keep: Callable[[AnyArray], PyTree]) -> PyTree:
     """Run `predict` or `predict_top`. If the symbols' law differs by step, `keep` does the verb's picking."""
     emission = model.emission
-    answer = engine.run(verbs.Filter(with_predicted=True) if emission.regressors.width else verb, model, batch)
+    answer = engine.run(
+        verbs.Filter(with_predicted=True) if emission.regressors.width else verb, model, batch
+    )
 
     def mixed(result: Result, group: Group) -> Result:
         xp, beliefs = namespace([group.values, result.by_step[1]]), result.by_step[1]

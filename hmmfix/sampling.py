@@ -50,7 +50,9 @@ def _draw(
     model, (state_key, emission_key) = part.at_precision(model, jnp.float64), jax.random.split(key)
     dynamics, emission = model.dynamics, model.emission
     starts, ahead = parameters.cast((starts, ahead), jnp.float64)
-    of_emission, of_moves = (None, None) if ahead is None else model.split(jnp.broadcast_to(ahead, (rows, *ahead.shape[1:])))
+    of_emission, of_moves = (
+        (None, None) if ahead is None else model.split(jnp.broadcast_to(ahead, (rows, *ahead.shape[1:])))
+    )
     uniform = jax.random.uniform(state_key, (steps, rows), jnp.float64)
     if of_moves is not None:
         states = sampling_given.walk(model, starts, uniform, of_moves).T
@@ -123,7 +125,11 @@ def sample(
         starts = starts.reshape(-1, starts.shape[-1])
         starts = pad_axes(starts[np.arange(rows) % len(starts)], padded[0])
     if ahead is not None:
-        ahead = pad_axes(ahead, 1, padded[1]) if len(ahead) == 1 else pad_axes(ahead[np.arange(rows) % len(ahead)], *padded)
+        ahead = (
+            pad_axes(ahead, 1, padded[1])
+            if len(ahead) == 1
+            else pad_axes(ahead[np.arange(rows) % len(ahead)], *padded)
+        )
     given = (_as_key(key), model.without_labels(), starts, ahead)
 
     def cut(array: Any) -> Any:

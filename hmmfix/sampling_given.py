@@ -1,4 +1,4 @@
-"""Drawing from a model with covariates or lags, given steps that hold them as `data.covariates` joins them."""
+"""Drawing from a model with covariates or lags, from steps as `data.covariates` joins them."""
 
 import math
 from typing import Any
@@ -34,18 +34,26 @@ def without_prompt(model: HMM, length: int, batch: int | None, *given: Any) -> F
     return _complete(namespace([steps]).where(is_lag[None, None], 0, steps))
 
 
-def after_prompt(model: HMM, prompt: Any, length: int, *given: Any) -> tuple[Batch, Float[AnyArray, "n T columns"]]:
+def after_prompt(
+    model: HMM, prompt: Any, length: int, *given: Any
+) -> tuple[Batch, Float[AnyArray, "n T columns"]]:
     """Return the prompts as the engine takes them, and the steps to draw. The covariates cover both."""
     prompts = as_batch(prompt, None, model.emission)._replace(wants_jax=False)
     longer = [
-        group._replace(values=pad_axes(group.values, len(group.values), group.values.shape[1] + length), lengths=group.lengths + length)
+        group._replace(
+            values=pad_axes(group.values, len(group.values), group.values.shape[1] + length),
+            lengths=group.lengths + length,
+        )
         for group in prompts.groups
     ]
     try:
         longer = engine.with_regressors(model, prompts._replace(groups=longer), *given).groups
     except ValueError as error:
         raise ValueError(f"{error} (covariates cover the prompt, and then the steps to draw)") from None
-    groups = [group._replace(values=both.values[:, : group.values.shape[1]]) for group, both in zip(prompts.groups, longer, strict=True)]
+    groups = [
+        group._replace(values=both.values[:, : group.values.shape[1]])
+        for group, both in zip(prompts.groups, longer, strict=True)
+    ]
     ahead = [
         both.values[np.arange(len(group.lengths))[:, None], group.lengths[:, None] + np.arange(length)]
         for group, both in zip(prompts.groups, longer, strict=True)
@@ -57,7 +65,7 @@ def after_prompt(model: HMM, prompt: Any, length: int, *given: Any) -> tuple[Bat
 def _complete(steps: AnyArray) -> AnyArray:
     if not is_traced(steps) and (gaps := np.isnan(steps).any(2)).any():
         raise ValueError(
-            f"step {np.argwhere(gaps)[0, 1]} cannot be drawn, because it lacks a covariate or a lag: a prompt "
+            f"step {np.argwhere(gaps)[0, 1]} cannot be drawn, for lack of a covariate or a lag: a prompt "
             "must end in as many observations as the model has lags"
         )
     return steps
@@ -68,7 +76,9 @@ def _lags(emission: Emission) -> slice:
     return slice(start, start + emission.regressors.lags * emission.regressors.lagged_columns)
 
 
-def walk(model: HMM, starts: Array | None, uniform: Float[Array, "T rows"], covariates: Float[Array, "rows T 2*M"]) -> Int[Array, "T rows"]:
+def walk(
+    model: HMM, starts: Array | None, uniform: Float[Array, "T rows"], covariates: Float[Array, "rows T 2*M"]
+) -> Int[Array, "T rows"]:
     """Sample a chain whose transitions depend on covariates."""
     moves = model.dynamics.moves(Scaled(uniform.dtype), covariates.swapaxes(0, 1))
     rows, d = jnp.arange(uniform.shape[1], dtype=jnp.int32), model.num_states
@@ -81,7 +91,9 @@ def walk(model: HMM, starts: Array | None, uniform: Float[Array, "T rows"], cova
     return lax.scan(advance, first, (jnp.arange(len(uniform), dtype=jnp.int32), uniform))[1]
 
 
-def emit(emission: Emission, key: Array, states: Int[Array, "rows T"], steps: Float[Array, "rows T columns"]) -> Array:
+def emit(
+    emission: Emission, key: Array, states: Int[Array, "rows T"], steps: Float[Array, "rows T columns"]
+) -> Array:
     """Draw the observations: all at once, unless each is a lag of the next."""
     lags = _lags(emission)
     if not emission.regressors.lags:

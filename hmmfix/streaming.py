@@ -48,7 +48,10 @@ class Stream:
     def next_symbol(self) -> np.ndarray:
         """The law of the next observation, for a categorical model."""
         emission = self.model.emission
-        if not emission.regressors.covariates and (table := emission.symbols_given(self.lags[None])) is not None:
+        if (
+            not emission.regressors.covariates
+            and (table := emission.symbols_given(self.lags[None])) is not None
+        ):
             return self.predicted @ table[0]
         return self.predicted @ self.model.require_symbols("next_symbol").table.on_host()
 
@@ -110,7 +113,9 @@ class Stream:
         gap = np.full((1, 1, self.model.num_columns), np.nan)
         gap[..., -2 * width :] = np.tile(batch.groups[0].values[0, 0, -2 * width : -width], 2)
         moving = batch._replace(groups=[Group(gap, np.ones(1, np.int32), [0])])
-        return engine.run(verbs.Continue(), self.model, moving, before=[self.log_filtered[None]]).results[0].end
+        return (
+            engine.run(verbs.Continue(), self.model, moving, before=[self.log_filtered[None]]).results[0].end
+        )
 
 
 def stream(model: HMM) -> Stream:

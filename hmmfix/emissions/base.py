@@ -14,6 +14,8 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from hmmfix import backend, newton
 from hmmfix.alphabet import Alphabet
+from hmmfix.data.arrays import AnyArray, namespace
+from hmmfix.data.covariates import as_lags
 from hmmfix.emissions.laws import FromCdf, Law
 from hmmfix.part import Limits, Part
 
@@ -63,6 +65,20 @@ class Emission(Part):
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         """Draw an observation for each state."""
         raise ValueError(f"{type(self).__name__} emissions cannot be sampled")
+
+    def sample_given(self, key: Array, states: Int[Array, " n"], regressors: Float[Array, "n K"]) -> Array:
+        """Draw an observation for each state, given its lags and covariates."""
+        return self.sample(key, states)
+
+    def symbols_given(self, regressors: AnyArray) -> Float[AnyArray, "n d V"] | None:
+        """Return the probability of each symbol at `regressors[n, K]`, for a regression of symbols."""
+        return None
+
+    def next_lags(self, x: AnyArray, regressors: AnyArray) -> AnyArray:
+        """Return the lags of the step after `x[..., columns]`, whose own `regressors` begin with its lags."""
+        latest = as_lags(x, self.regressors, [family.is_discrete for family in self.by_column()])
+        width = self.regressors.lags * self.regressors.lagged_columns
+        return namespace([x, regressors]).concatenate([latest, regressors], -1)[..., :width]
 
     def laws(self, steps: np.ndarray) -> list[Law]:
         """Return each column's law in each state, for residuals, forecasts and plots. Define this or `cdf`.

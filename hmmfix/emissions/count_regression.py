@@ -99,7 +99,9 @@ class NegativeBinomialRegression(PoissonRegression):
         super().__init__(intercepts, slopes, covariates=covariates, lags=lags, shared=shared, offset=offset)
         given = parameters.as_real("sizes", sizes)
         if given.shape != (self.num_states,):
-            raise ValueError(f"sizes must have shape ({self.num_states},), as intercepts has, not {given.shape}")
+            raise ValueError(
+                f"sizes must have shape ({self.num_states},), as intercepts has, not {given.shape}"
+            )
         parameters.reject("sizes", given, given <= 0, POSITIVE.rule)
         if self.tied and not is_traced(given):
             self._require_equal("size", given)
@@ -112,7 +114,9 @@ class NegativeBinomialRegression(PoissonRegression):
     def _predictors(self, covariates: Array) -> Float[Array, "d 2 n"]:
         """The logarithm of the size counts as a second predictor, which has only an intercept."""
         of_mean = self.predictor(covariates)
-        return jnp.stack([of_mean, jnp.broadcast_to(jnp.log(self._sizes.widened())[:, None], of_mean.shape)], 1)
+        return jnp.stack(
+            [of_mean, jnp.broadcast_to(jnp.log(self._sizes.widened())[:, None], of_mean.shape)], 1
+        )
 
     def _all_coefficients(self) -> Array:
         of_size = jnp.pad(jnp.log(self._sizes.widened())[:, None], ((0, 0), (0, len(self.terms) - 1)))
@@ -130,8 +134,13 @@ class NegativeBinomialRegression(PoissonRegression):
         slope, curvature = negative_binomial.derivatives_by_size(counts, means, sizes)
         of_size, of_mean = sizes / (means + sizes), means / (means + sizes)
         across = of_size * of_mean * (means - counts)
-        rows = [[of_size * of_mean * (counts + sizes), across], [across, -sizes * (slope + sizes * curvature)]]
-        return jnp.stack([of_size * (counts - means), sizes * slope], 1), jnp.stack([jnp.stack(row, 1) for row in rows], 1)
+        rows = [
+            [of_size * of_mean * (counts + sizes), across],
+            [across, -sizes * (slope + sizes * curvature)],
+        ]
+        return jnp.stack([of_size * (counts - means), sizes * slope], 1), jnp.stack(
+            [jnp.stack(row, 1) for row in rows], 1
+        )
 
     def maximise(self, statistics: Derivatives, limits: Limits) -> Self:
         moved = super().maximise(statistics, limits)
@@ -150,7 +159,9 @@ class NegativeBinomialRegression(PoissonRegression):
         weights = weights / weights.sum(0)
         sums = [(weights * term).sum(0) for term in (means**2, (x[:, None] - means) ** 2 - means)]
         sizes = (sums[0] / np.maximum(sums[1], 0.05 * sums[0] + 1e-100)).clip(0.2)
-        return fitted.evolve(_sizes=linear.wrapped(np.full_like(sizes, sizes.min()) if fitted.tied else sizes))
+        return fitted.evolve(
+            _sizes=linear.wrapped(np.full_like(sizes, sizes.min()) if fitted.tied else sizes)
+        )
 
     def sample_given(self, key: Array, states: Int[Array, " n"], regressors: Array) -> Array:
         return negative_binomial.draw(key, *jnp.exp(self._of_states(states, regressors)).T)

@@ -51,7 +51,9 @@ class GeneralisedLinear(Regression):
         predictors = self._predictors(covariates)
         return self.log_density(x.astype(predictors.dtype), predictors).T
 
-    def derivatives(self, x: Array, predictors: Array) -> tuple[Float[Array, "d O n"], Float[Array, "d O O n"]]:
+    def derivatives(
+        self, x: Array, predictors: Array
+    ) -> tuple[Float[Array, "d O n"], Float[Array, "d O O n"]]:
         """Return the log-density's gradient by the predictors, and its Hessian negated."""
         raise NotImplementedError
 

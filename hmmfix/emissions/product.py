@@ -177,6 +177,13 @@ class Product(Emission):
         pairs = zip(self.columns(units.shift), self.columns(units.scale), strict=True)
         return self.evolve(parts=tuple(p.rescaled(Units(a.ravel(), b.ravel())) for (p, a), (_, b) in pairs))
 
+    def sample_given(self, key: Array, states: Int[Array, " n"], regressors: Array) -> Array:
+        keys = jax.random.split(key, len(self.parts))
+        drawn = [
+            part.sample_given(key, states, regressors) for part, key in zip(self.parts, keys, strict=True)
+        ]
+        return jnp.concatenate([x.reshape(len(states), -1).astype(float) for x in drawn], -1)
+
     def require_identifiable(self, values: np.ndarray) -> None:
         for part, own in self.columns(values):
             part.require_identifiable(own.reshape(len(own), -1))

@@ -43,7 +43,9 @@ class Budget:
 
     @cached_property
     def _has_zeros(self) -> bool:
-        return self.problem.base.dynamics.has_zeros()
+        """Whether windows are unsafe: the chain may never forget, or it goes by the step's number."""
+        dynamics = self.problem.base.dynamics
+        return dynamics.has_zeros() or bool(dynamics.num_moves)
 
     def _cost(self, windows: Windows) -> float:
         """The work of one E-step and M-step of one candidate."""

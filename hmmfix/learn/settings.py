@@ -116,7 +116,9 @@ class Settings:
         for name in ("covariates", "transition_covariates"):
             is_needed = self.validation is not None and getattr(self, name) is not None
             if is_needed != (getattr(self, f"validation_{name}") is not None):
-                raise ValueError(f"`validation_{name}` must be given if, and only if, `validation` and `{name}` are")
+                raise ValueError(
+                    f"`validation_{name}` must be given if, and only if, `validation` and `{name}` are"
+                )
 
     def _check_method(self) -> None:
         if self.method not in METHODS:
@@ -140,7 +142,7 @@ class Settings:
         if start.dynamics.num_moves and ("transition" not in self.frozen_names or self.stationary):
             raise ValueError(
                 "fit needs one transition matrix, but the start's vary by step: if they are known, pass "
-                'frozen="transition" and no stationary start; to learn how they vary, pass transition_covariates'
+                'frozen="transition" and no stationary start; to learn them, pass transition_covariates'
             )
         if self.shared or self.offset is not None:
             raise ValueError("the start settles `shared` and `offset`: give them to its emission instead")
