@@ -1,7 +1,6 @@
 """Whatever the caller has set in JAX, the results stay the same."""
 
 import jax
-import numpy as np
 import pytest
 
 import hmmfix as hf
@@ -26,12 +25,6 @@ def test_a_call_that_needs_a_safer_strategy(setting):
     with setting():
         found = hf.log_likelihood(model, obs)
     ref.assert_log_likelihood(found, expected.log_likelihood, len(obs))
-
-
-def test_a_second_derivative_is_refused_by_name():
-    params, obs = hf.to_unconstrained(hf.processes.casino()), np.array([0, 5, 5])
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        jax.hessian(lambda params: hf.log_likelihood(hf.from_unconstrained(params), obs))(params)
 
 
 def test_every_bit_of_a_seed_counts():

@@ -32,7 +32,7 @@ class Moments(NamedTuple):
         return ratio(self.first, self.weight, previous)
 
     def scatter(self, means: Float[Array, "d D"]) -> Float[Array, "d D"]:
-        """Return the weighted squared distances from `means`, or for full covariances their outer products."""
+        """Return the weighted squared distances from `means`; for full covariances, outer products."""
         if self.second.ndim == 2:
             return self.second - means * (2 * self.first - self.weight * means)
         weight, cross = self.weight[:, :, None], self.first[:, :, None] * means[:, None, :]

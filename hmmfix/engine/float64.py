@@ -9,9 +9,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.extend import core
 from jax.interpreters import mlir
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 T = TypeVar("T")
 
@@ -25,6 +28,38 @@ def call(function: Callable[..., T], *arguments: PyTree) -> T:
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         outputs = _call_p.bind(*jax.tree.leaves(arguments), jaxpr=jaxpr)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def mappable(function: Callable[[PyTree], T], by_rows: bool) -> Callable[[PyTree], T]:
+    """Return a function of one pytree as `call` runs it, with a rule for `vmap`, under which it takes turns.
+
+    If `by_rows`, it takes a model and independent rows, so that mapped rows can join one batch instead.
+    """
+
+    @custom_vmap
+    def in_float64(inputs: PyTree) -> T:
+        return call(function, inputs)
+
+    @in_float64.def_vmap
+    def batched(size: int, in_axes: PyTree, inputs: PyTree) -> PyTree:
+        def expand(leaf: Array, has_axis: bool) -> Array:
+            return leaf if has_axis else jnp.broadcast_to(leaf, (size, *leaf.shape))
+
+        (is_batched,) = in_axes
+        if by_rows and not any(jax.tree.leaves(is_batched[0])):
+            merged = jax.tree.map(lambda *leaf: lax.collapse(expand(*leaf), 0, 2), inputs[1], is_batched[1])
+            out = jax.tree.map(
+                lambda a: a.reshape(size, len(a) // size, *a.shape[1:]), in_float64((inputs[0], merged))
+            )
+        else:
+
+            def run(mapped: PyTree) -> T:
+                return in_float64(jax.tree.map(lambda a, b: a if b is None else b, inputs, mapped))
+
+            out = lax.map(run, jax.tree.map(lambda leaf, has: leaf if has else None, inputs, is_batched))
+        return out, jax.tree.map(lambda _: True, out)
+
+    return in_float64
 
 
 @_call_p.def_impl

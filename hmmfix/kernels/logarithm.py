@@ -39,4 +39,5 @@ def _log_double(x: Array) -> Array:
 
 @_log_double.defjvp
 def _log_double_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return _log_double(*primals), tangents[0] / primals[0]
+    # Reverse mode inlines this call in a scan, and a second derivative would then meet the bare bits.
+    return jnp.log(*primals), tangents[0] / primals[0]
