@@ -23,7 +23,9 @@ from hmmfix.learn import updates
 from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.coordinates import Space, in_lanes, lane_groups, pack
 from hmmfix.learn.problem import Priors, Problem
+from hmmfix.learn.repeats import Tabulated
 from hmmfix.learn.windows import Windows
+from hmmfix.model import HMM
 
 # It lets a neighbour overrule a message that an earlier model made certain.
 _LEAST_MESSAGE = 1e-20
@@ -62,18 +64,28 @@ class _EStep:
     semiring: Scaled
     has_totals = True
 
-    def __call__(self, thetas: Array, rows: Rows) -> Result:
+    def __call__(self, parameters: tuple[Array, Array | None], rows: Rows) -> Result:
+        thetas, distinct_rows = parameters
+
         def of_one(theta: Array, before: Array, after: Array) -> Result:
             model = part.at_precision(self.space.model(theta), self.semiring.dtype)
-            result = self.verb.run(
-                _LinkedTile(model, rows._replace(before=before, after=after), self.semiring)
-            )
-            initial = model.dynamics.by_state(jnp.sum(result.first * jnp.isnan(before), 0))
+            result = self._expect(model, rows._replace(before=before, after=after), distinct_rows)
+            initial = model.dynamics.by_state(rows.by_row @ (result.first * jnp.isnan(before)))
             totals = pack(Statistics(initial, *result.totals))
             return Result(result.log_likelihood, totals=totals, first=result.first, end=jnp.exp(result.end))
 
         return jax.vmap(of_one, (0, 1, 1), Result(1, totals=0, first=1, end=1))(
             thetas, rows.before, rows.after
+        )
+
+    def _expect(self, model: HMM, rows: Rows, distinct_rows: Array | None) -> Result:
+        if distinct_rows is None:
+            return self.verb.run(_LinkedTile(model, rows, self.semiring))
+        table = Tabulated.of(model.emission, distinct_rows)
+        found = self._expect(model.evolve(emission=table.as_symbols(self.semiring.dtype)), rows, None)
+        return found._replace(
+            log_likelihood=found.log_likelihood + table.shift(rows.values, rows.lengths),
+            totals=(found.totals[0], table.statistics(found.totals[1])),
         )
 
 
@@ -150,7 +162,7 @@ class Exact:
         before, after = messages[:, 0, index], messages[:, 1, following] * is_followed[:, None]
         found = self._run(thetas, index, before, after)
         if not (is_followed.any() or continues.any()):
-            return Expected(found.log_likelihood.sum(1), found.totals)
+            return Expected(found.log_likelihood @ self.windows.weights[index], found.totals)
 
         evidence = np.nan_to_num(found.first / before)
         messages[:, 1, index] = _as_message(evidence)
@@ -158,14 +170,22 @@ class Exact:
         # Until the messages settle, their mismatch corrects the log-likelihood to second order.
         agreement = np.where(continues, (evidence * messages[:, 0, index]).sum(-1), 1)
         corrected = found.log_likelihood + np.log(np.where(agreement > 0, agreement, 1))
-        return Expected(corrected.sum(1), found.totals)
+        return Expected(corrected @ self.windows.weights[index], found.totals)
 
     def _run(self, thetas: np.ndarray, index: np.ndarray, before: np.ndarray, after: np.ndarray) -> Result:
         """Return the E-step's results with the candidates on their first axis."""
-        rows = Rows(self.windows.values[index], self.windows.lengths[index])
+        windows, distinct_rows = (
+            self.windows,
+            None if self.problem.by_gradient else self.problem.distinct_rows,
+        )
+        values = windows.values if distinct_rows is None else windows.codes
+        rows = Rows(values[index], windows.lengths[index], by_row=windows.weights[index])
         before = np.where(self.windows.offsets[index, None] == 0, np.nan, np.log(before))
         tasks = [
-            (thetas[at], rows._replace(before=before[at].swapaxes(0, 1), after=after[at].swapaxes(0, 1)))
+            (
+                (thetas[at], distinct_rows),
+                rows._replace(before=before[at].swapaxes(0, 1), after=after[at].swapaxes(0, 1)),
+            )
             for at in lane_groups(len(thetas), self.lanes)
         ]
         found = engine.map_each(

@@ -24,7 +24,7 @@ from hmmfix.emissions.atoms import MOST_ATOMS, find_atoms
 from hmmfix.engine import verbs
 from hmmfix.engine.statistics import Statistics
 from hmmfix.engine.tile import Result, Rows
-from hmmfix.learn import tuning
+from hmmfix.learn import repeats, tuning
 from hmmfix.learn.coordinates import Frozen, Space, encode, pack
 from hmmfix.learn.settings import Prior, Settings
 from hmmfix.learn.windows import Windows
@@ -102,6 +102,7 @@ class Problem:
         if settings.labels is not None:
             self._attach_labels()
         self.windows = Windows.cut(self.data, windows.length)._replace(seen=seen)
+        self.distinct_rows = self._tabulate()
         self.theta = encode(self.base)
 
     def _check_options(self) -> None:
@@ -167,6 +168,15 @@ class Problem:
             emission.require_identifiable(steps[:, :width])
         if dynamics.regressors.width and not self.frozen.transition:
             dynamics.require_identifiable(steps[:, width : width + dynamics.regressors.width])
+
+    def _tabulate(self) -> np.ndarray | None:
+        """Number the steps by their distinct rows, and return those, if that spares scoring most steps."""
+        is_plain = not (self.base.emission.as_categorical() or self.base.dynamics.regressors.width)
+        is_large = self.windows.size >= tuning.LEAST_STEPS_TO_TABULATE
+        if not (is_plain and is_large and (found := repeats.distinct_rows(self.windows.values))):
+            return None
+        self.windows = self.windows._replace(codes=found[1])
+        return found[0]
 
     def _attach_labels(self) -> None:
         columns = math.prod(self.base.emission.event_shape)

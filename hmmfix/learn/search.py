@@ -97,7 +97,8 @@ def _variants(exact: Exact, best: Candidates, count: int, rng: np.random.Generat
         if move and rng.random() < 0.5:  # The two halves may be regimes of their own, or mix freely.
             moved[np.ix_(move[1:], move[1:])] *= [[1.9, 0.1], [0.1, 1.9]]
         moved += (tuning.REOPENED * moved.sum(1, keepdims=True) + 0.5) / d
-        variant = assembled(problem, each @ found.initial + found.initial.mean(), moved, emission)
+        # A subset of the data may hold no sequence's start.
+        variant = assembled(problem, each @ found.initial + max(found.initial.mean(), 1e-9), moved, emission)
         variants.append(variant + _pushed_apart(problem, theta, move[1:], rng) if move else variant)
     return np.stack(variants)
 

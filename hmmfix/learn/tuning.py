@@ -28,6 +28,9 @@ LATE_CYCLE = 30  # From here on, the race also ends once the finalists have conv
 RACE_CYCLES, VARIANT_CYCLES = 100, 40
 SAME_FIT, SAME_FIT_PER_OBSERVATION = 0.01, 2e-6  # In nats. Reasoned, from float32's error in a total.
 
+# Rows that repeat. Reasoned: scoring the distinct ones must be a small part of a tile's work.
+MOST_DISTINCT_ROWS, LEAST_STEPS_TO_TABULATE, LEAST_REPEATS = 4096, 1 << 14, 8
+
 # Split and merge. Small, and sampled HMMs.
 GENERATIONS = 8
 MOST_VARIANTS = 16

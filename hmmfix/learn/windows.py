@@ -19,6 +19,8 @@ class Windows(NamedTuple):
     offsets: np.ndarray  # Where it starts in its sequence,
     sequence_lengths: np.ndarray  # and how long that is.
     seen: np.ndarray  # How many of its steps are not missing.
+    weights: np.ndarray  # How much it counts, in a subset that favours some windows.
+    codes: np.ndarray  # `[n, L]`: each step's number among the distinct rows, if they are few; else `[n, 0]`.
 
     @classmethod
     def cut(cls, batch: Batch, longest: int) -> "Windows":
@@ -33,7 +35,8 @@ class Windows(NamedTuple):
             offsets = np.tile(np.arange(0, group.values.shape[1], length), len(group.lengths))
             fields = (rows.values, rows.lengths, offsets > 0, offsets, rows.by_row, rows.lengths)
             pieces.append([array[rows.lengths > 0] for array in fields])
-        return cls(*map(np.concatenate, zip(*pieces, strict=True)))
+        joined = [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
+        return cls._make([*joined, np.ones(len(joined[0])), np.zeros((len(joined[0]), 0), np.int32)])
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -60,6 +63,31 @@ class Windows(NamedTuple):
         runs = min(runs, wanted)
         firsts = np.linspace(0, self.count - wanted // runs, runs).astype(int)
         index = np.unique(firsts[:, None] + np.arange(wanted // runs))
+        return self._picked(index)
+
+    def telling_subset(self, steps: int, run: int = 2) -> "Windows":
+        """Return a subset that favours the windows with rare rows, weighted so that it is unbiased.
+
+        Most of a genome's windows hold nothing but its commonest row, and a few of them can stand for all.
+        """
+        wanted = -(-steps // (run * self.length))
+        if not self.codes.size or wanted * run >= 0.8 * self.count:
+            return self.subset(steps)
+        active = self._active()
+        shares = (np.bincount(self.codes[active], minlength=self.codes.max() + 1) + 1) / (active.sum() + 1)
+        surprise = np.add.reduceat(
+            (active * -np.log(shares)[self.codes]).sum(1), np.arange(0, self.count, run)
+        )
+        chances = surprise + 1e-9
+        for _ in range(8):  # What a chance of 1 cannot take goes to the others.
+            chances = np.minimum(chances * wanted / chances.sum(), 1)
+        # Systematic sampling takes each run with its chance, evenly along the data.
+        is_taken = np.diff(np.floor(np.cumsum(chances) + 0.5), prepend=0) > 0
+        index = np.flatnonzero(is_taken.repeat(run)[: self.count])
+        picked, weights = self._picked(index), 1 / chances[index // run]
+        return picked._replace(weights=weights * picked.seen.sum() / max(weights @ picked.seen, 1))
+
+    def _picked(self, index: np.ndarray) -> "Windows":
         picked = Windows(*(array[index] for array in self))
         return picked._replace(continues=picked.continues & (np.diff(index, prepend=-2) == 1))
 
