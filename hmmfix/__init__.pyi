@@ -28,6 +28,7 @@ from .emissions.logistic_regression import CategoricalRegression as CategoricalR
 from .emissions.mixture import GaussianMixture as GaussianMixture
 from .emissions.negative_binomial import NegativeBinomial as NegativeBinomial
 from .emissions.poisson import Poisson as Poisson
+from .emissions.shared import SharedEmission as SharedEmission
 from .forecasting import forecast as forecast
 from .forecasting import stationary as stationary
 from .inference import filter as filter
@@ -62,4 +63,7 @@ from .streaming import Stream as Stream
 from .streaming import stream as stream
 from .transitions import Transition as Transition
 from .transitions.banded import Banded as Banded
+from .transitions.durations import Durations as Durations
 from .transitions.logistic import LogisticTransition as LogisticTransition
+from .transitions.negative_binomial_durations import NegativeBinomialDurations as NegativeBinomialDurations
+from .transitions.sparse import Sparse as Sparse

@@ -108,8 +108,12 @@ def long_run(initial: Float[Array, " d"], transition: Float[Array, "d d"]) -> Fl
 def stationary(model: HMM) -> Any:
     """Return the long-run share of time in each state. If there are several, the one `initial` leads to."""
     model.require_constant_transition("stationary")
+    if model.dynamics.has_end:
+        raise ValueError("this model's sequences end by chance, so it has no long run")
     if is_traced(model):
         return long_run(model.initial, model.transition)
     with backend.eagerly():
-        shares = long_run(model.initial_law.on_host(), model.dynamics.matrix().on_host())
-    return np.asarray(shares).astype(model.dtype)
+        initial = model.initial_law.on_host()
+        if (shares := model.dynamics.long_run(initial)) is None:
+            shares = np.asarray(long_run(initial, model.dynamics.matrix().on_host()))
+    return shares.astype(model.dtype)

@@ -60,8 +60,10 @@ def _draw(
         starts = dynamics.entered(model.initial)[None] if starts is None else starts
         states = dynamics.walk(jnp.broadcast_to(starts, (rows, dynamics.num_substates)), uniform).T
     if of_emission is not None and emission.regressors.width:
-        return Sample(states, sampling_given.emit(emission, emission_key, states, of_emission))
-    return Sample(states, emission.sample(emission_key, states))
+        drawn = sampling_given.emit(emission, emission_key, states.clip(0), of_emission)
+    else:
+        drawn = emission.sample(emission_key, states.clip(0))
+    return Sample(states, spoil(drawn, states < 0) if dynamics.has_end else drawn)
 
 
 def _in_float64(function: Callable[..., Sample]) -> Callable[..., Sample]:

@@ -21,6 +21,7 @@ def read(call: str, model: HMM, obs: Any, lengths: Any, covariates: Any = None) 
     """Read observations for a dual call, which needs one transition matrix."""
     engine.check_model(model)
     model.require_constant_transition(call)
+    model.dynamics.require_markov(call)
     return engine.read(model, obs, lengths, covariates)
 
 
@@ -73,6 +74,7 @@ def on_host(call: str, model: HMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     engine.check_model(model)
     symbols = model.require_symbols(call)
     model.require_constant_transition(call)
+    model.dynamics.require_markov(call)
     if is_traced(model):
         raise ValueError(f"{call} runs in NumPy, so it cannot be used under jit, vmap or grad")
     return model.initial_law.on_host(), model.dynamics.matrix().on_host(), symbols.table.on_host()

@@ -44,7 +44,4 @@ def _profiles(emission: Emission) -> Iterator[Profile]:
 def dwell_times(model: HMM) -> np.ndarray:
     """Return the mean number of steps in a visit to each state; infinite where it is never left."""
     model.require_constant_transition("a dwell time")
-    # One minus the diagonal would lose a sticky state's digits.
-    leaving = (model.dynamics.matrix().on_host() * (1 - np.eye(model.num_states))).sum(1)
-    with np.errstate(divide="ignore", over="ignore"):
-        return 1 / leaving
+    return model.dynamics.dwell_times()

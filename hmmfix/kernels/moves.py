@@ -20,6 +20,8 @@ class Moves(ABC):
     matrix: Float[Array, "d d"] | None = None
     # The probability that a sequence ends after each state, if sequences end by chance.
     end: Float[Array, " d"] | None = None
+    # If there are few, the states from which each is entered, in rising order, and the moves' weights.
+    ways_in: tuple[Int[Array, "d k"], Float[Array, "d k"]] | None = None
 
     def __init__(self, semiring: Semiring) -> None:
         self.semiring = semiring

@@ -10,6 +10,7 @@ from hmmfix.emissions.naming import Asked
 from hmmfix.learn import tuning
 from hmmfix.learn.baum_welch import baum_welch, verify
 from hmmfix.learn.budget import Budget
+from hmmfix.learn.durations import fit_durations
 from hmmfix.learn.objectives import Exact
 from hmmfix.learn.problem import Problem
 from hmmfix.learn.result import Fit, conclude
@@ -39,6 +40,7 @@ def fit(
     shared: Collection[str] = (),
     transition_covariates: Any = None,
     structure: str | None = None,
+    durations: str | None = None,
     start: HMM | None = None,
     starts: int | None = None,
     frozen: Collection[str] = (),
@@ -75,6 +77,8 @@ def fit(
             "lags", "covariates", or "spread" (the variance, or the negative binomial's size).
         transition_covariates: What the transitions depend on. Row t drives the move into step t.
         structure: The kind of transition: "dense" (the default), "banded" or "left-to-right".
+        durations: The law of how long a visit to a state lasts: "negative-binomial" or "free". By default
+            it is geometric, as in any Markov chain.
         start: The one model to begin from. It sets the family and the order of states; its zeros stay.
         starts: How many starts to try. By default, as many as a fixed amount of work allows.
         frozen: Parts of `start` to keep: "initial", "transition", "emission", or a parameter by name.
@@ -101,6 +105,8 @@ def fit(
 
 
 def solve(problem: Problem) -> Fit:
+    if problem.settings.adds_durations:
+        return fit_durations(problem, solve)
     run, budget = Run(problem), Budget(problem)
 
     def loops() -> None:

@@ -82,6 +82,7 @@ class Problem:
         template: HMM | None = None,
     ) -> None:
         self.settings, self.num_states = settings, settings.num_states
+        self._given = (obs, lengths, restrict, template)
         template = settings.start or template
         obs, self.template = (obs, template) if template else template_for(obs, lengths, settings)
         given = (settings.covariates, settings.transition_covariates)
@@ -105,6 +106,11 @@ class Problem:
         self.distinct_rows = self._tabulate()
         self.theta = encode(self.base)
 
+    def revised(self, settings: Settings) -> "Problem":
+        """Return the problem of the same data under other settings."""
+        obs, lengths, restrict, template = self._given
+        return Problem(obs, lengths, settings, restrict, template)
+
     def _check_options(self) -> None:
         settings, template = self.settings, self.template
         if (
@@ -117,7 +123,9 @@ class Problem:
             )
         if settings.method == "unrolled":
             template.require_constant_transition('method="unrolled"')
+            template.dynamics.require_markov('method="unrolled"')
         if settings.stationary and template.dynamics.is_constant:
+            template.dynamics.require_markov("a stationary start")
             moves = template.dynamics.matrix().on_host() > 0
             if (
                 np.linalg.matrix_rank(moves / moves.sum(1, keepdims=True) - np.eye(len(moves)))

@@ -1,7 +1,7 @@
 """The options of a fit, and their checks. An option that cannot apply is an error."""
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import optax
 
 METHODS = ("auto", "em", "stepwise", "gradient", "unrolled")
+DURATIONS = ("negative-binomial", "free")
 MOST_STATES = 8192
 
 
@@ -56,6 +57,7 @@ class Settings:
     shared: Collection[str] = ()
     transition_covariates: Any = None
     structure: str | None = None
+    durations: str | None = None
     start: HMM | None = None
     starts: int | None = None
     frozen: Collection[str] = ()
@@ -83,12 +85,9 @@ class Settings:
         for name in ("starts", "components", "layers", "max_iterations", "lags"):
             if (value := getattr(self, name)) is not None:
                 require_whole(name, value, name != "lags")
-        if self.num_states > MOST_STATES:
-            raise ValueError(
-                f"num_states is {self.num_states:,}, but fit takes at most {MOST_STATES:,}: use fewer, "
-                "or train a larger model with hf.em_step"
-            )
-        memory.require(400 * self.num_states**2, f"fitting {self.num_states:,} states", "use fewer states")
+        # A start with structure needs no d x d array.
+        if not isinstance(self.start, HMM) or self.start.dynamics.has_one_matrix:
+            self._check_size()
         if not self.tolerance >= 0:
             raise ValueError(f"tolerance is {self.tolerance}, but it cannot be negative")
         if self.prior is not None and not isinstance(self.prior, Prior):
@@ -107,10 +106,48 @@ class Settings:
         self._check_validation()
         self._check_method()
         self._check_start()
+        self._check_durations()
 
     @property
     def frozen_names(self) -> frozenset[str]:
         return frozenset([self.frozen] if isinstance(self.frozen, str) else self.frozen)
+
+    @property
+    def adds_durations(self) -> bool:
+        """Whether the fit turns a plain chain into one with explicit durations."""
+        return self.durations is not None and not (self.start and self.start.dynamics.duration_name)
+
+    def starting_from(self, model: HMM) -> "Settings":
+        """Return the settings for a further stage, without the options that `model` settles."""
+        settled = ("structure", "durations", "starts", "lags", "offset", "alphabet", "unknown", "components")
+        return replace(self, start=model, emission="auto", shared=(), **dict.fromkeys(settled))  # type: ignore[arg-type]
+
+    def _check_size(self) -> None:
+        if self.num_states > MOST_STATES:
+            raise ValueError(
+                f"num_states is {self.num_states:,}, but fit takes at most {MOST_STATES:,}: use fewer, "
+                "or train a larger model with hf.em_step"
+            )
+        memory.require(400 * self.num_states**2, f"fitting {self.num_states:,} states", "use fewer states")
+
+    def _check_durations(self) -> None:
+        own = self.start.dynamics.duration_name if self.start else None
+        if (law := self.durations or own) is None:
+            return
+        if law not in DURATIONS or own not in (None, law):
+            raise ValueError(f"durations is {law!r}, but it must be {own or ' or '.join(DURATIONS)}")
+        obstacles = {
+            "one state, which is never left": self.num_states == 1,
+            "a stationary start: a sequence starts with a new visit": self.stationary,
+            "transition covariates": self.transition_covariates is not None,
+            'method="unrolled"': self.method == "unrolled",
+            "a sticky prior: they say how long a state stays": self.prior and np.any(self.prior.sticky),
+            "a frozen transition that has none": not own
+            and any("transition" in n for n in self.frozen_names),
+        }
+        for what, is_there in obstacles.items():
+            if is_there:
+                raise ValueError(f"explicit durations do not go with {what}")
 
     def _check_validation(self) -> None:
         for name in ("covariates", "transition_covariates"):

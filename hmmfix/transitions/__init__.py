@@ -7,6 +7,7 @@ from typing import Any
 from hmmfix import parameters
 from hmmfix.transitions.base import Transition
 from hmmfix.transitions.dense import Dense
+from hmmfix.transitions.sparse import Sparse
 from hmmfix.transitions.varying import Varying
 
 __all__ = ["Dense", "Transition", "as_transition", "structures"]
@@ -20,6 +21,8 @@ def as_transition(given: Any, d: int) -> Transition:
     """Return the transition that `HMM` was given, for `d` states."""
     if isinstance(given, Transition):
         return given
+    if hasattr(given, "tocoo"):  # Importing SciPy to ask it would take longer than a small call.
+        return Sparse(given)
     array = parameters.as_real("transition", given)
     if array.ndim > 3 or array.shape[-2:] != (d, d):
         raise ValueError(

@@ -49,6 +49,7 @@ class Transition(Part):
     sets_initial: bool = False  # Whether `Moves.first` starts each row, in place of the model's initial law.
     # Whether the states can be renumbered, as sorting them and the search's split-and-merge moves do.
     is_exchangeable: ClassVar[bool] = False
+    duration_name: ClassVar[str | None] = None  # What `fit` calls its law of durations, if not geometric.
     is_bare_array: ClassVar[bool] = False  # Whether users and the model file give it as `matrix` itself.
 
     @property
@@ -121,6 +122,23 @@ class Transition(Part):
     ) -> Int[Array, "T rows"]:
         """Sample the user's states, with -1 once a sequence has ended."""
         return paths.walk(starts, self.matrix().values, uniform)
+
+    def dwell_times(self) -> Float[np.ndarray, " d"]:
+        """Return the mean number of steps in a visit to each state; infinite where it is never left."""
+        # One minus the diagonal would lose a sticky state's digits.
+        leaving = (self.matrix().on_host() * (1 - np.eye(self.num_states))).sum(1)
+        with np.errstate(divide="ignore", over="ignore"):
+            return 1 / leaving
+
+    def long_run(self, initial: Float[np.ndarray, " d"]) -> Float[np.ndarray, " d"] | None:
+        """Return the long-run shares of time, if there is a better way to them than by `matrix`."""
+        return None
+
+    def require_markov(self, call: str) -> None:
+        """Refuse a chain that `matrix` does not describe in full, on behalf of `call`."""
+        if self.has_end or self.num_substates > self.num_states:
+            what = "end probabilities" if self.has_end else "explicit durations"
+            raise ValueError(f"{call} needs a plain Markov chain, but this model has {what}")
 
     def remaining(self, steps: int) -> Self:
         """Return the transition for what follows this many steps."""
