@@ -49,7 +49,8 @@ class Budget:
 
     def _cost(self, windows: Windows) -> float:
         """The work of one E-step and M-step of one candidate."""
-        columns = 0 if self.is_symbolic else self.problem.base.num_columns
+        is_looked_up = self.is_symbolic or self.problem.distinct_rows is not None
+        columns = 0 if is_looked_up else self.problem.base.num_columns
         each = (
             self.states * (self.states + tuning.WORK_A_STATE + tuning.WORK_A_COLUMN * columns)
             + tuning.WORK_A_STEP
@@ -90,7 +91,7 @@ class Budget:
             return self.whole
         affordable = self.search_work * windows.size / (tuning.PASSES_A_SEARCH * self._cost(windows))
         least = max(tuning.SEARCH_STEPS_A_PARAMETER * self.problem.num_parameters, tuning.LEAST_SEARCH_STEPS)
-        return self._on(windows.subset(int(max(affordable, least))))
+        return self._on(windows.telling_subset(int(max(affordable, least))))
 
     @cached_property
     def glimpse(self) -> Exact:
@@ -108,7 +109,8 @@ class Budget:
 
     @property
     def search_work(self) -> float:
-        return tuning.SEARCH_WORK * max(1, min(self.states, tuning.MANY_STATES) / 8)
+        for_size = np.clip(np.sqrt(self.problem.windows.size / tuning.LARGE_DATA), 1, tuning.MOST_FOR_SIZE)
+        return tuning.SEARCH_WORK * max(1, min(self.states, tuning.MANY_STATES) / 8) * for_size
 
     @cached_property
     def num_starts(self) -> int:

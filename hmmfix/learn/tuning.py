@@ -2,16 +2,19 @@
 
 - Small: its `--check seeds`. Phage lambda, the earthquakes, vowels, the geyser and simulated returns.
 - Text: its `--check characters`. The Federalist and Shakespeare, on the held-out tenths that it reports.
+- Chromatin: its `--check chromatin`, on seeds from 100, which it does not report.
 - Reasoned: chosen by an argument, and tuned on nothing.
 """
 
 # Above this many states, matrix products take most of a pass and batch EM is slow. Text.
-MANY_STATES = 24
+MANY_STATES = 28
 
 # Work, in about multiply-adds of a transition. It is never counted by the clock, so that a seed gives the
 # same model on any machine. Small, for a fit of a few seconds on two cores.
 SEARCH_WORK = 5e10
 POLISH_WORK = 1e11
+# Past this many steps, the search's work grows as their square root, up to this factor. Chromatin.
+LARGE_DATA, MOST_FOR_SIZE = 1 << 19, 3
 PASSES_A_START = 40
 PASSES_A_SEARCH = 1200  # The subset that starts are compared on allows this many,
 LEAST_SEARCH_STEPS, SEARCH_STEPS_A_PARAMETER = 1 << 15, 30  # but has at least this many steps.
@@ -86,7 +89,7 @@ def tile_steps(states: int) -> int:
     """Timed on two cores. With many states a tile is also the first mini-batch, whose noise helps. Text."""
     if states > MANY_STATES:
         return 2048 if states <= 128 else 4096
-    return 16384 if states > 8 else 32768
+    return 32768
 
 
 def smoothing(states: int, observations: int) -> tuple[float, float]:
