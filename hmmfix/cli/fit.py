@@ -107,6 +107,10 @@ def fit(
         str | None,
         Option(help="The kind of transition, such as dense (the default), banded or left-to-right."),
     ] = None,
+    durations: Annotated[
+        str | None,
+        Option(help="The law of how long a state lasts: negative-binomial or free. By default, geometric."),
+    ] = None,
     covariate: Annotated[
         list[str] | None, Option(help="A column that the emissions depend on; repeatable.")
     ] = None,
@@ -165,7 +169,7 @@ def fit(
     options: dict[str, Any] = dict(method=method, seed=seed, starts=starts, max_iterations=max_iterations)
     options |= dict(layers=layers, polish=polish, components=components, checkpoint=checkpoint)
     options |= dict(structure=structure, lags=lags, shared=listed(shared), frozen=listed(frozen))
-    options |= dict(stationary=stationary, prior=_prior(listed(prior)))
+    options |= dict(durations=durations, stationary=stationary, prior=_prior(listed(prior)))
     # Without -o, the model's name is chosen as it is saved, so only its folder can be checked now.
     stem = Path(data[0]).name.partition(".")[0].lstrip("-") or "model"
     check_outputs([*data, start], output or next(free_names(Path(f"{stem}.safetensors"))), plot, checkpoint)

@@ -36,7 +36,9 @@ def _long_run(model: HMM) -> dict[str, Any]:
 
     if not model.dynamics.is_constant:
         return {}
-    return {"stationary": stationary(model), "dwell_times": dwell_times(model)}
+    shares = {} if model.dynamics.has_end else {"stationary": stationary(model)}
+    spreads = {} if (spread := model.dynamics.dwell_deviations()) is None else {"dwell_deviations": spread}
+    return shares | {"dwell_times": dwell_times(model)} | spreads
 
 
 def print_states(
@@ -46,11 +48,14 @@ def print_states(
     from hmmfix.io.summary import profiles
 
     columns = {"state": [str(state) for state in range(model.num_states)]}
-    if long_run := _long_run(model):
+    long_run = _long_run(model)
+    if "stationary" in long_run:
         columns["long-run share"] = [f"{share:.3f}" for share in long_run["stationary"]]
-        columns["dwell"] = [
-            f"{steps:,.1f}" if steps < 1e12 else f"{steps:.3g}" for steps in long_run["dwell_times"]
-        ]
+    for heading, key in (("dwell", "dwell_times"), ("its sd", "dwell_deviations")):
+        if key in long_run:
+            columns[heading] = [
+                f"{steps:,.1f}" if steps < 1e12 else f"{steps:.3g}" for steps in long_run[key]
+            ]
     align = ">" * len(columns) + "<"
     for profile in profiles(model, names):
         heading = "likeliest" if profile.labels else "mean ± sd"
@@ -58,7 +63,10 @@ def print_states(
         columns[f"{visible(profile.name)}: {heading}"] = cells
     rows = list(zip(*columns.values(), strict=True))
     if most is not None and most < len(rows):
-        rows = [rows[state] for state in (-long_run["stationary"]).argsort(kind="stable")[:most]]
+        rows = [
+            rows[state]
+            for state in (-long_run.get("stationary", model.initial)).argsort(kind="stable")[:most]
+        ]
     print_rows([list(columns), *rows], align)
 
 

@@ -130,6 +130,10 @@ class Transition(Part):
         with np.errstate(divide="ignore", over="ignore"):
             return 1 / leaving
 
+    def dwell_deviations(self) -> Float[np.ndarray, " d"] | None:
+        """Return the standard deviation of that number, unless it follows from the mean."""
+        return None
+
     def long_run(self, initial: Float[np.ndarray, " d"]) -> Float[np.ndarray, " d"] | None:
         """Return the long-run shares of time, if there is a better way to them than by `matrix`."""
         return None

@@ -205,6 +205,9 @@ class SemiMarkov(Transition):
     def dwell_times(self) -> np.ndarray:
         return self.means
 
+    def dwell_deviations(self) -> np.ndarray:
+        return self.deviations
+
     def mixing(self) -> Mixing:
         return Mixing(may_forget=not any(self.final))
 
