@@ -105,3 +105,24 @@ def smoothing(states: int, observations: int) -> tuple[float, float]:
 def epochs(states: int) -> float:
     """Return how many passes over the data stepwise EM makes. Text."""
     return min(max(states / 8, 12), 40)
+
+
+# Cloned models. Ninth: fitted to the first eight tenths of Shakespeare and scored on the ninth.
+CLONED_UPDATES = 200
+CLONED_STREAMS = 4096  # At most; a mini-batch is a few steps of each stream.
+CLONED_STEPS, CLONED_LOOKAHEAD = 24, 4
+CLONED_BATCHES_A_PASS = 8  # A short text gets fewer streams.
+CLONED_FIRST_WEIGHT = 0.7
+DRAWN_A_MOVE = 1.0  # The prior's worth in symbols, for each move between a state and the clones of a group.
+MOST_DRAWN = 0.75  # The largest share of a mini-batch that is drawn from the prior.
+CLONED_HANDICAP = 0.0
+MOVE_SMOOTHING, CLUSTER_SMOOTHING = 0.5, 5.0  # Counts that a clone borrows from its group.
+LEAST_MOVE = 1e-10  # Reasoned: above 1e-11, the engine needs no guard against underflow.
+LEAST_PAIR_COUNT = 4  # A rarer pair of groups gets no block of its own.
+LEAST_CONTEXT_COUNT = 4
+MOST_OWN_GROUPS = 256  # Reasoned: a larger alphabet is clustered.
+CLONE_EXPONENT, WIDTH_SHARE = 0.5, 0.75
+DISTINCT_GRAMS = 0.42  # The prior's order is the least at which this share of the n-grams are distinct,
+ORDERS = (3, 12)  # within these bounds.
+UNKNOWN_SHARE = 0.7  # Of the symbols seen once, this share stands in for those never seen. Reasoned.
+CLONED_SAMPLE = 1 << 22  # The most symbols that the start and the prior look at. Reasoned, for memory.
