@@ -16,7 +16,7 @@ def pair_counts(first: np.ndarray, second: np.ndarray, rows: int, columns: int) 
     )
 
 
-def _cluster(rng: np.random.Generator, counts: np.ndarray, k: int) -> np.ndarray:
+def cluster(rng: np.random.Generator, counts: np.ndarray, k: int) -> np.ndarray:
     """Group rows of counts by Hellinger's distance, with each row shrunk toward the mean."""
     sizes = counts.sum(1)
     points = np.sqrt((counts + 2 * counts.sum(0) / sizes.sum()) / (sizes[:, None] + 2))
@@ -36,7 +36,7 @@ def states_by_context(rng: np.random.Generator, symbols: np.ndarray, states: int
     company = np.hstack([pair_counts(symbols, near, size, CONTEXT_SYMBOLS) for near in (earlier, later)])
     share = 1 if states <= 4 else rng.uniform(0.5, 1) if states <= MANY_STATES else rng.uniform(0.33, 0.42)
     used, count = len(np.unique(symbols)), int(np.ceil(share * states))
-    classes = symbols if count >= used else _cluster(rng, company, count)[symbols]
+    classes = symbols if count >= used else cluster(rng, company, count)[symbols]
     classes = np.unique(classes, return_inverse=True)[1]
 
     claims = np.bincount(classes) ** 0.7
@@ -51,5 +51,5 @@ def states_by_context(rng: np.random.Generator, symbols: np.ndarray, states: int
         places = np.flatnonzero(classes == group)
         contexts = np.unique(histories[places], return_inverse=True)[1]
         following = pair_counts(contexts, later[places], contexts.max() + 1, CONTEXT_SYMBOLS)
-        assigned[places] += _cluster(rng, following, copies[group])[contexts]
+        assigned[places] += cluster(rng, following, copies[group])[contexts]
     return assigned

@@ -126,3 +126,6 @@ DISTINCT_GRAMS = 0.42  # The prior's order is the least at which this share of t
 ORDERS = (3, 12)  # within these bounds.
 UNKNOWN_SHARE = 0.7  # Of the symbols seen once, this share stands in for those never seen. Reasoned.
 CLONED_SAMPLE = 1 << 22  # The most symbols that the start and the prior look at. Reasoned, for memory.
+ALONE_SHARE = 0.4  # Of the groups of a clustered alphabet, this share hold one common symbol each.
+UNSEEN_COUNT = 0.02  # Added to each symbol and, on average, to each pair of groups. Reasoned.
+CLONED_MEMORY = 1.5
