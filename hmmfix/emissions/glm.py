@@ -68,6 +68,9 @@ class GeneralisedLinear(Regression):
             shares.sum(1),
         )
 
+    def expected_log_likelihood(self, statistics: Derivatives) -> Array:
+        return jnp.vdot(statistics.gradient, self._all_coefficients())
+
     def maximise(self, statistics: Derivatives, limits: Limits) -> Self:
         params = self.to_unconstrained()
         flat, unflatten = ravel_pytree(params)

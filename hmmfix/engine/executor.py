@@ -16,7 +16,10 @@ Again = Callable[[T, Result], ArrayLike]
 
 
 class TileFunction(Hashable, Protocol):
-    """What is compiled for one tile: a `Job`, or one that a fit has wrapped to run several models at once."""
+    """What is compiled for one tile: a `Job`, or one that a fit has wrapped to run several models at once.
+
+    It may define `effort(parameters)`, to ask for less than the full `compiling.Effort`.
+    """
 
     @property
     def has_totals(self) -> bool: ...

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from hmmfix import backend
+from hmmfix import backend, compiling
+from hmmfix.compiling import Effort
 from hmmfix.data.arrays import AnyArray
 from hmmfix.engine.executor import TileFunction
 from hmmfix.engine.tile import Result, Rows
@@ -63,8 +64,10 @@ class Program:
 
         with backend.eagerly(), jax.set_mesh(None), jax.numpy_dtype_promotion("standard"):
             lowered = jax.jit(tile).lower(model.abstract(), rows.abstract())
+            like = model.structure.unflatten(model.abstract())
+            options = compiling.options(job.effort(like) if hasattr(job, "effort") else Effort.FULL)
             try:
-                self._compiled = lowered.compile(_FOR_TOTALS if job.has_totals else _OPTIONS)
+                self._compiled = lowered.compile(options | (_FOR_TOTALS if job.has_totals else _OPTIONS))
             except jax.errors.JaxRuntimeError:  # XLA's options come and go, and these only add speed.
                 self._compiled = lowered.compile()
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from hmmfix import parameters, part
 from hmmfix.backend import on_cpu
+from hmmfix.compiling import Effort
 from hmmfix.data.arrays import AnyArray
 from hmmfix.emissions import Emission
 from hmmfix.kernels.semirings import COARSE_LOG_DENSITY, Scaled, Semiring
@@ -255,6 +256,9 @@ class Job(NamedTuple):
     @property
     def has_totals(self) -> bool:
         return self.verb.has_totals
+
+    def effort(self, model: HMM) -> Effort:
+        return Effort.SOME if model.dynamics.regressors.width else Effort.FULL
 
     def __call__(self, model: HMM, rows: Rows) -> Result:
         tile = Tile(model, rows, self.semiring)

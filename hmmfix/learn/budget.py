@@ -122,6 +122,13 @@ class Budget:
         return int(np.clip(affordable, 4, 64 if self.method == "em" and self.states > 3 else 32))
 
     @property
+    def first_wave(self) -> int:
+        """How many of the starts race first. The rest follow unless these all reach the same fit."""
+        has_waves = self.problem.has_regressors and self.problem.windows.size >= tuning.LEAST_STEPS_FOR_WAVES
+        has_waves &= self.method == "em" and self.settings.starts is None
+        return min(tuning.FIRST_WAVE, self.num_starts) if has_waves else self.num_starts
+
+    @property
     def num_unrolled(self) -> int:
         """How many of the starts are trained through the layers."""
         return self.settings.starts or (4 if self.states <= 8 else 1)

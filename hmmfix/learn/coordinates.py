@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from hmmfix import backend, part
+from hmmfix.compiling import small_jit
 from hmmfix.engine.statistics import Statistics
 from hmmfix.model import HMM, Unconstrained, from_unconstrained, to_unconstrained
 from hmmfix.probabilities import Probabilities
@@ -127,10 +128,10 @@ class Space(NamedTuple):
             return jax.device_get(_decode(self, theta))
 
 
-_decode = jax.jit(Space.model, static_argnums=0)
+_decode = small_jit(Space.model, static=1)
 
 
-@jax.jit
+@small_jit
 def _encode(model: HMM) -> Array:
     return pack(to_unconstrained(part.at_precision(model, jnp.float64)))
 
@@ -140,7 +141,7 @@ def encode(model: HMM) -> np.ndarray:
         return np.asarray(_encode(model))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(small_jit, static=2)
 def _mapped(function: Callable[..., T], static: Hashable, rows: PyTree, shared: PyTree) -> T:
     return jax.vmap(lambda row: function(static, *row, *shared))(rows)
 

@@ -122,7 +122,7 @@ def solve(problem: Problem) -> Fit:
 def _start(run: Run, budget: Budget) -> None:
     for _, rng in run.steps("start", 1):
         thetas = (
-            varied_starts(run.problem, budget.num_starts, rng) if run.inherited is None else run.inherited
+            varied_starts(run.problem, budget.first_wave, rng) if run.inherited is None else run.inherited
         )
         candidates = budget.first_objective.begin(thetas)
         if not np.isfinite(candidates.objective).any():
@@ -136,6 +136,8 @@ def _start(run: Run, budget: Budget) -> None:
 def _search_by_em(run: Run, budget: Budget) -> None:
     if budget.searches:
         race(run, "search", budget.subset, budget.race_passes)
+        if budget.first_wave < budget.num_starts:
+            _second_wave(run, budget)
         split_and_merge(
             run, "search", budget.subset, budget.variant_passes(budget.subset), tuning.GENERATIONS
         )
@@ -145,6 +147,15 @@ def _search_by_em(run: Run, budget: Budget) -> None:
         _carry(run, "polish", budget.whole)
         baum_welch(run, "polish", budget.whole, tuning.PASSES_A_START // 3)
         split_and_merge(run, "polish", budget.whole, budget.variant_passes(budget.whole), 2)
+
+
+def _second_wave(run: Run, budget: Budget) -> None:
+    for _, rng in run.steps("search", 1):
+        if run.state.agreed == budget.first_wave and not run.candidates.collapses.any():
+            break
+        thetas = varied_starts(run.problem, budget.num_starts, rng)[budget.first_wave :]
+        run.record(run.candidates.joined(budget.subset.begin(thetas)))
+    race(run, "search", budget.subset, budget.race_passes)
 
 
 def _search_stepwise(run: Run, budget: Budget) -> None:

@@ -14,12 +14,13 @@ import numpy as np
 from jaxtyping import Array
 
 from hmmfix import engine, part
+from hmmfix.compiling import Effort
 from hmmfix.dual.loss import surprise
 from hmmfix.engine.statistics import Statistics
 from hmmfix.engine.tile import Result, Rows, Tile, Verb
 from hmmfix.kernels.semirings import Scaled
 from hmmfix.kernels.sweep import Swept
-from hmmfix.learn import updates
+from hmmfix.learn import tuning, updates
 from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.coordinates import Space, in_lanes, lane_groups, pack
 from hmmfix.learn.problem import Priors, Problem
@@ -62,7 +63,11 @@ class _EStep:
     space: Space
     verb: Verb
     semiring: Scaled
+    is_brief: bool  # Whether compiling would take longer than all of a fit's passes.
     has_totals = True
+
+    def effort(self, parameters: object) -> Effort:
+        return Effort.SOME if self.is_brief else Effort.FULL
 
     def __call__(self, parameters: tuple[Array, Array | None], rows: Rows) -> Result:
         thetas, distinct_rows = parameters
@@ -99,6 +104,12 @@ class Exact:
     tile_size: int
     lanes: int
     is_uncut: bool = False  # Whether whole passes leave the windows aside, for a chain that may never forget.
+
+    @property
+    def is_brief(self) -> bool:
+        problem = self.problem
+        is_small = problem.windows.size * problem.num_states <= tuning.BRIEF_FIT
+        return is_small or problem.has_regressors
 
     def begin(self, thetas: np.ndarray, generation: int = 0) -> Candidates:
         """Return new candidates at these points."""
@@ -189,7 +200,7 @@ class Exact:
             for at in lane_groups(len(thetas), self.lanes)
         ]
         found = engine.map_each(
-            _EStep(self.problem.space, self.problem.verb, self.semiring), tasks, self.tile_size
+            _EStep(self.problem.space, self.problem.verb, self.semiring, self.is_brief), tasks, self.tile_size
         )
         totals = np.concatenate([result.totals for result in found])[: len(thetas)]
         by_window = (result._replace(totals=None) for result in found)

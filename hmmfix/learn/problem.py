@@ -15,6 +15,7 @@ from jaxtyping import Array, PyTree
 
 from hmmfix import backend, engine, model, part
 from hmmfix.alphabet import MISSING, Alphabet
+from hmmfix.compiling import Effort
 from hmmfix.data import covariates, labels
 from hmmfix.data.arrays import is_table
 from hmmfix.data.batch import Batch
@@ -338,6 +339,10 @@ class Problem:
         return (low == high) & (columns > 1)
 
     @property
+    def has_regressors(self) -> bool:
+        return bool(self.template.emission.regressors.width or self.template.dynamics.regressors.width)
+
+    @property
     def num_parameters(self) -> int:
         return int(self.free.sum())
 
@@ -467,6 +472,9 @@ class _Inspect:
     """Find the windows with a value outside the support, and count each window's observations."""
 
     has_totals = False
+
+    def effort(self, parameters: object) -> Effort:
+        return Effort.SOME
 
     def __call__(self, model: HMM, rows: Rows) -> Result:
         x, is_wrong = model.emission.clean(model.split(rows.values)[0], rows.lengths)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from hmmfix import backend, engine
+from hmmfix.compiling import Effort, small_jit
 from hmmfix.emissions import Emission
 from hmmfix.engine.tile import Result, Rows
 from hmmfix.learn import tuning
@@ -123,6 +124,9 @@ class _Pooled:
     columns: int
     has_totals = True
 
+    def effort(self, parameters: object) -> Effort:
+        return Effort.SOME
+
     def __call__(self, emission: Emission, rows: Rows) -> Result:
         values = rows.values.reshape(*rows.values.shape[:2], -1)[..., : self.columns]
         x = jax.lax.collapse(
@@ -131,7 +135,7 @@ class _Pooled:
         return Result(totals=(emission.scorer()(x).sum(), emission.statistics(x, jnp.ones((len(x), 1)))))
 
 
-@jax.jit
+@small_jit
 def _maximise(emission: Emission, statistics: PyTree) -> Emission:
     return emission.maximise(statistics, Limits(variance_floor=tuning.VARIANCE_FLOOR))
 

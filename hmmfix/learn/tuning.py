@@ -23,6 +23,12 @@ MOST_POLISH_PASSES = 6000
 WORK_A_STATE, WORK_A_COLUMN, WORK_A_STEP = 60, 100, 200
 WORK_A_COORDINATE = 100  # Of the M-step. Reasoned: it only matters for a vocabulary as large as the data.
 
+# A regression on this many steps tries only a first wave of starts if all of them agree. Reasoned: that is
+# two of each kind. On fewer steps, starts cost less than compiling does.
+FIRST_WAVE, LEAST_STEPS_FOR_WAVES = 8, 1 << 13
+# Up to this many steps times states, a fit's passes take less time than optimising their code would. Timed.
+BRIEF_FIT = 1 << 13
+
 # The race. A start is dropped once this many times its recent gains would not bring it level. Small.
 OPTIMISM = 30
 RECENT_GAINS = 3

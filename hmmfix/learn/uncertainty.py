@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from hmmfix import backend
+from hmmfix.compiling import small_jit
 from hmmfix.constraints import PROBABILITY, Constraint
 from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.information import Information, Surface
@@ -190,7 +191,7 @@ class _Layout:
     constraints: tuple[Constraint, ...]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(small_jit, static=1)
 def _listed(
     estimates: Callable[[PyTree], dict[str, Estimate]], subject: PyTree
 ) -> tuple[Array, Array, Array, _Layout]:
