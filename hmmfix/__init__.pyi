@@ -16,6 +16,8 @@ from .emissions import Categorical as Categorical
 from .emissions import Emission as Emission
 from .emissions import Product as Product
 from .emissions.bernoulli import Bernoulli as Bernoulli
+from .emissions.beta import Beta as Beta
+from .emissions.binomial import Binomial as Binomial
 from .emissions.conditional import Conditional as Conditional
 from .emissions.count_regression import NegativeBinomialRegression as NegativeBinomialRegression
 from .emissions.count_regression import PoissonRegression as PoissonRegression
@@ -25,10 +27,17 @@ from .emissions.gaussian_regression import GaussianRegression as GaussianRegress
 from .emissions.log_likelihoods import LogLikelihoods as LogLikelihoods
 from .emissions.logistic_regression import BernoulliRegression as BernoulliRegression
 from .emissions.logistic_regression import CategoricalRegression as CategoricalRegression
+from .emissions.lognormal import LogNormal as LogNormal
 from .emissions.mixture import GaussianMixture as GaussianMixture
+from .emissions.multinomial import Multinomial as Multinomial
 from .emissions.negative_binomial import NegativeBinomial as NegativeBinomial
 from .emissions.poisson import Poisson as Poisson
 from .emissions.shared import SharedEmission as SharedEmission
+from .emissions.spherical import SphericalGaussian as SphericalGaussian
+from .emissions.student_t import StudentT as StudentT
+from .emissions.tied_mixture import TiedMixture as TiedMixture
+from .emissions.von_mises import VonMises as VonMises
+from .emissions.zero_inflated import ZeroInflated as ZeroInflated
 from .forecasting import forecast as forecast
 from .forecasting import stationary as stationary
 from .inference import filter as filter

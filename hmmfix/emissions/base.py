@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
@@ -38,6 +38,7 @@ class Emission(Part):
     alphabet: Alphabet | None = None
     is_discrete: ClassVar[bool] = False  # Whether observations are whole numbers, with -1 for a gap.
     takes_covariates: ClassVar[bool] = False
+    needs_vectors: ClassVar[bool] = False  # Whether a 2-D array is always one sequence of vectors.
     takes_pseudo_counts: ClassVar[bool] = False
     # Whether `maximise` finds the best of the other parameters given those in `limits.frozen`.
     m_step_can_freeze: ClassVar[bool] = False
@@ -61,6 +62,16 @@ class Emission(Part):
     def from_weights(cls, x: np.ndarray, weights: np.ndarray, **options: Any) -> Self:
         """Return a rough fit to observations with no gaps, given their `[n, d]` weights in each state."""
         raise ValueError(f"{cls.__name__} defines no `from_weights`, so fit needs a `start`")
+
+    @classmethod
+    def joint_columns(cls, available: int, options: Mapping[str, object]) -> int | None:
+        """Return how many neighbouring columns make one observation, if `fit` must not take them apart."""
+        return None
+
+    @classmethod
+    def options_from_data(cls, x: np.ndarray, options: Mapping[str, object]) -> dict[str, object]:
+        """Complete the options of `from_weights` with those that all the data, `x[n, columns]`, settles."""
+        return dict(options)
 
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         """Draw an observation for each state."""
@@ -248,6 +259,10 @@ class Emission(Part):
     def refitted(self, x: np.ndarray, weights: np.ndarray) -> Self:
         """Return the rough fit of `from_weights`, with this emission's options and labels."""
         return self.from_weights(x, weights, **self.options()).evolve(names=self.names)
+
+    def for_clustering(self, steps: np.ndarray) -> np.ndarray:
+        """Take out of `steps[n, columns]` what says nothing of the state."""
+        return steps
 
     def stabilised(self, column: np.ndarray) -> np.ndarray:
         """Map a column's values to a scale on which distances mean the same everywhere, for clustering."""

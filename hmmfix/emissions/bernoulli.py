@@ -42,6 +42,10 @@ class Bernoulli(Counted):
         return f"Bernoulli(probs={self.probs!r})"
 
     @property
+    def table(self) -> Probabilities:
+        return self._probs
+
+    @property
     def probs(self) -> Float[Array, "d *D"]:
         return self._probs.values[..., 1]
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix.constraints import POSITIVE
@@ -36,9 +37,8 @@ class Gamma(Univariate):
         x = x.astype(rates.dtype)[:, None]
         # In terms of x / mean, nothing cancels at a large shape.
         ratio, log_x = x * (rates / shapes), jnp.log(x)
-        log_ratio = jnp.where(
-            ratio > 1e-30, logarithm.log(jnp.maximum(ratio, 1e-30)), log_x + jnp.log(rates / shapes)
-        )
+        of_tiny = log_x + jnp.log(rates / shapes)
+        log_ratio = jnp.where(ratio > 1e-30, logarithm.log(jnp.maximum(ratio, 1e-30)), of_tiny)
         log_peak = jnp.log(shapes) / 2 - stirling.HALF_LOG_2PI - stirling.error(shapes)
         return log_peak - log_x + shapes * (log_ratio - (ratio - 1))
 
@@ -68,6 +68,12 @@ class Gamma(Univariate):
 
     def statistics(self, x: Array, weights: Weights) -> tuple[Array, ...]:
         return column_sums(weights, ~jnp.isnan(x), x, jnp.log(x.astype(self.widened()[0].dtype)))
+
+    def expected_log_likelihood(self, statistics: tuple[Array, ...]) -> Array:
+        (weight, total, log_total), (shapes, rates) = (sums[:, 0] for sums in statistics), self.widened()
+        return jnp.sum(
+            weight * (shapes * jnp.log(rates) - gammaln(shapes)) + shapes * log_total - rates * total
+        )
 
     def maximise(self, statistics: tuple[Array, ...], limits: Limits) -> Self:
         weight, total, log_total = (sums[:, 0] for sums in statistics)

@@ -66,6 +66,11 @@ class Gaussian(Emission):
         if not is_traced(covariances):
             _check_covariances(covariances, np.asarray(self.covariances), self.is_full)
 
+    @classmethod
+    def unchecked(cls, means: Array, deviations: Array) -> Self:
+        """Wrap the result of a computation, for a family that builds on this one."""
+        return cls.assemble(tied=False, _means=Reals.plain(means), _covariances=Reals.plain(deviations**2))
+
     def check(self) -> None:
         _check_covariances(self._covariances.on_host(), np.asarray(self.covariances), self.is_full)
 

@@ -24,6 +24,7 @@ class Tails(NamedTuple):
 
 class Law:
     has_atoms = False  # Whether some single values have positive probability.
+    is_circular = False
 
     def log_tails(self, x: np.ndarray) -> Tails:
         raise NotImplementedError
@@ -41,16 +42,18 @@ class Law:
         return np.diff(np.exp(self.log_tails(edges).lower), axis=0)
 
     def quantile(self, levels: np.ndarray) -> np.ndarray:
-        """Return the least x with P(X <= x) >= level.
-
-        The bisection is over the floats in their order, so it ends exactly on a count or an atom.
-        """
+        """Return the least x with P(X <= x) >= level."""
         mean, variance = self.moments()
         # Cantelli's inequality brackets every quantile.
         reach = np.sqrt(variance / np.minimum(levels, 1 - levels)) + 1e-9 * abs(mean) + 1e-300
         with np.errstate(invalid="ignore"):
-            low = _ranks(np.nan_to_num(mean - reach, nan=-1e100).clip(-1e100, 1e100))
-            high = _ranks(np.nan_to_num(mean + reach, nan=1e100).clip(-1e100, 1e100))
+            low = np.nan_to_num(mean - reach, nan=-1e100).clip(-1e100, 1e100)
+            high = np.nan_to_num(mean + reach, nan=1e100).clip(-1e100, 1e100)
+        return self._between(low, high, levels)
+
+    def _between(self, low: np.ndarray, high: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """Bisect over the floats in their order, which ends exactly on a count or an atom."""
+        low, high = _ranks(low), _ranks(high)
         for _ in range(64):
             middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
             lower, upper = self.log_tails(_floats(middle))

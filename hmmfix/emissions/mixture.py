@@ -10,13 +10,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from hmmfix import parameters
+from hmmfix.constraints import PROBABILITY
 from hmmfix.emissions.base import Emission, Scorer, Weights
 from hmmfix.emissions.categorical import Categorical
 from hmmfix.emissions.gaussian import Gaussian
 from hmmfix.emissions.laws import Law, Normal
 from hmmfix.kernels.semirings import log_sum
 from hmmfix.kmeans import k_means, nearest
-from hmmfix.part import Layout, Limits, Units, require_keys
+from hmmfix.part import Estimate, Layout, Limits, Units, require_keys
 from hmmfix.probabilities import Probabilities
 
 
@@ -96,6 +97,11 @@ class GaussianMixture(Emission):
         mean = (weights * means).sum(1)
         return mean, (weights * (variances + (means - mean[:, None]) ** 2)).sum(1)
 
+    def estimates(self) -> dict[str, Estimate]:
+        of_components = self.components.evolve(names=self.names).estimates().items()
+        by_state = {name: each._replace(values=self._by_state(each.values)) for name, each in of_components}
+        return {"weights": Estimate(self.choice.table.linear(), PROBABILITY)} | by_state
+
     def statistics(self, x: Array, weights: Weights) -> tuple[Array, PyTree]:
         seen = weights.T * self.observed(x)[None]
         shares = (jax.nn.softmax(self.joint_scorer()(x), 0) * seen[None]).swapaxes(0, 1)
@@ -115,14 +121,18 @@ class GaussianMixture(Emission):
 
     @classmethod
     def from_weights(cls, x: np.ndarray, weights: np.ndarray, components: int = 2) -> Self:  # type: ignore[override]
+        choice, shares = cls.split_states(x, weights, components)
+        return cls.assemble(choice=choice, components=Gaussian.from_weights(x, shares))
+
+    @staticmethod
+    def split_states(x: np.ndarray, weights: np.ndarray, components: int) -> tuple[Categorical, np.ndarray]:
         """Split each state's observations by k-means, seeded by the weights so that starts differ."""
         rng, points = np.random.default_rng(zlib.crc32(weights.tobytes())), x.reshape(len(x), -1)
         members = [nearest(points, k_means(rng, points, components, of_state, 2)) for of_state in weights.T]
         # Soft edges keep a cluster of one value from starting as a spike.
         shares = (np.eye(components)[np.transpose(members)] + 0.02) * weights[..., None]
-        fitted = Gaussian.from_weights(x, shares.reshape(len(x), -1))
         sizes = shares.sum(0)
-        return cls.assemble(choice=Categorical(sizes / sizes.sum(1, keepdims=True)), components=fitted)
+        return Categorical(sizes / sizes.sum(1, keepdims=True)), shares.reshape(len(x), -1)
 
     def options(self) -> dict[str, Any]:
         return {"components": self.weights.shape[1]}

@@ -1,7 +1,8 @@
 """From the names of families, or from the data alone, to an emission of the right shape."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +47,9 @@ def expected(asked: Asked) -> Expected:
     if asked == "auto":
         return "anything"
     family = families(True).get(asked) if isinstance(asked, str) and asked not in families() else None
-    family = family or _look_up(asked, with_covariates=getattr(asked, "takes_covariates", False))[0]
+    family = family or _innermost(*_look_up(asked, getattr(asked, "takes_covariates", False)))
+    if family.needs_vectors:
+        return "columns"
     return "symbols" if issubclass(family, Categorical) else "counts" if family.is_discrete else "reals"
 
 
@@ -81,10 +84,13 @@ def template(found: Survey, request: Request) -> Emission:
     is_one_family = (
         isinstance(asked, str | type) and len(set(chosen)) == 1 and not isinstance(found.obs, Mapping)
     )
-    if is_one_family and (not found.is_vector or builder.takes_vectors(chosen[0])):
+    groups = list(builder.grouped(chosen, columns))
+    if is_one_family and (not found.is_vector or builder.takes_vectors(chosen[0], len(columns))):
         emission = builder.build(chosen[0], columns, found.is_vector)
+    elif len(groups) == 1 < len(columns):
+        emission = builder.build(chosen[0], columns, True)
     else:
-        emission = Product([builder.build(name, [c], False) for name, c in zip(chosen, columns, strict=True)])
+        emission = Product([builder.build(name, own, len(own) > 1) for name, own in groups])
     builder.require_all_used()
     return emission.evolve(names=names if emission.event_shape else None)
 
@@ -132,6 +138,11 @@ def _look_up(asked: Any, with_covariates: bool) -> tuple[type[Emission], Mapping
     return known[asked], known[asked].fit_names[asked]
 
 
+def _innermost(family: type[Emission], meant: Mapping[str, Any]) -> type[Emission]:
+    """A wrapper, such as zero inflation, takes the data and the options of the family in it."""
+    return meant.get("family", family)
+
+
 class _Builder:
     def __init__(self, request: Request, chosen: list[Family], columns: list[Column]) -> None:
         self.request, self.regressors = request, request.regressors
@@ -164,13 +175,30 @@ class _Builder:
             lagged_columns=len(names), lagged_names=tuple(names), lagged_symbols=tuple(symbols) * any(symbols)
         )
 
-    def takes_vectors(self, name: Family) -> bool:
+    def _joint_columns(self, name: Family, available: int) -> int | None:
+        family = _look_up(name, bool(self.regressors.width) and name not in self.plain)[0]
+        given = {key: value for key, value in self.request.options.items() if value is not None}
+        return family.joint_columns(available, given)
+
+    def grouped(self, chosen: list[Family], columns: list[Column]) -> Iterator[tuple[Family, list[Column]]]:
+        """Give each column a family of its own, except neighbours that are one observation together."""
+        for name, run in itertools.groupby(zip(chosen, columns, strict=True), key=lambda pair: pair[0]):
+            left = [column for _, column in run]
+            while left:
+                count = self._joint_columns(name, len(left)) or 1
+                yield name, left[:count]
+                left = left[count:]
+
+    def takes_vectors(self, name: Family, count: int) -> bool:
+        if (joint := self._joint_columns(name, count)) is not None:
+            return joint == count > 1
         return _look_up(name, bool(self.regressors.width))[0].event_shape is not Emission.event_shape
 
     def build(self, name: Family, columns: list[Column], is_vector: bool) -> Emission:
         regressors = Regressors() if name in self.plain else self.regressors
         family, meant = _look_up(name, bool(regressors.width))
-        takes, options = inspect.signature(family.from_weights).parameters, dict(meant)
+        inner = _innermost(family, meant)
+        takes, options = inspect.signature(inner.from_weights).parameters, dict(meant)
         if "alphabet" in takes:
             options |= self._symbols(columns[0])
         elif labelled := [column for column in columns if column.labels]:
@@ -180,9 +208,11 @@ class _Builder:
         given = {key: value for key, value in self.request.options.items() if value is not None}
         options = {key: value for key, value in given.items() if key in takes} | options
         self.unused -= {*takes, "unknown"} if "alphabet" in takes else set(takes)
+        if not any(column.labels for column in columns):
+            options = inner.options_from_data(np.stack([column.numbers for column in columns], 1), options)
 
         rng = np.random.default_rng(0)
-        x = np.stack([_sample(rng, column, family) for column in columns], 1)
+        x = np.stack([_sample(rng, column, inner) for column in columns], 1)
         if regressors.width:
             options["covariates"] = rng.normal(size=(len(x), regressors.width))
             options |= {"regressors": regressors} if "regressors" in takes else {}

@@ -147,6 +147,9 @@ class Product(Emission):
     def refitted(self, x: np.ndarray, weights: np.ndarray) -> Self:
         return self.evolve(parts=tuple(part.refitted(column, weights) for part, column in self.columns(x)))
 
+    def for_clustering(self, steps: np.ndarray) -> np.ndarray:
+        return np.hstack([part.for_clustering(steps[:, at]) for part, at in self._places()])
+
     def is_degenerate(self, visits: Array, atoms: Array, limits: Limits) -> ArrayLike:
         parts = zip(self._places(), self._names_within(limits.frozen), strict=True)
         return sum(

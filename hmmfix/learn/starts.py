@@ -93,7 +93,8 @@ class _Guesser:
     def _features(self) -> tuple[np.ndarray, np.ndarray]:
         """Each step as reals with 0 for a gap, and running sums of those and of their sizes."""
         plain, sizes = [], []
-        for family, column in zip(self.families, self.steps.T, strict=True):
+        steps = self.problem.base.emission.for_clustering(self.steps)
+        for family, column in zip(self.families, steps.T, strict=True):
             if symbols := family.as_categorical():
                 count, width = symbols.num_symbols, tuning.SYMBOL_FEATURES
                 codes = np.eye(count) if count <= width else self.rng.normal(size=(count, width)) / 4
