@@ -142,6 +142,8 @@ class Budget:
     def variant_passes(self, exact: Exact) -> int:
         """The E-steps of a generation of variants; none if states cannot be split and merged."""
         can_vary = self.searches and self.problem.base.dynamics.is_exchangeable
+        # Two states have no split to try, and a variant would forget the slopes of the transitions.
+        can_vary &= self.states > 2 or not self.problem.base.dynamics.regressors.width
         return int(self.search_work / 3 / self._cost(exact.windows)) if can_vary else 0
 
     @property

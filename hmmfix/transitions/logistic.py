@@ -34,6 +34,12 @@ def _elsewhere(states: int) -> tuple[np.ndarray, np.ndarray]:
     return np.arange(states)[:, None], others + (others >= np.arange(states)[:, None])
 
 
+def _leaving(moves: Array) -> Array:
+    """Undo `_with_staying`. Reshaping compiles and runs faster than a gather."""
+    d, rest = len(moves), moves.shape[2:]
+    return moves.reshape(d * d, *rest)[1:].reshape(d - 1, d + 1, *rest)[:, :-1].reshape(d, d - 1, *rest)
+
+
 def _with_staying(leaving: AnyArray) -> AnyArray:
     """Turn `[d, d - 1, ...]` into `[d, d, ...]` with zeros on the diagonal, by reshaping alone."""
     xp, d, rest = namespace([leaving]), len(leaving), leaving.shape[2:]
@@ -45,6 +51,10 @@ def _with_staying(leaving: AnyArray) -> AnyArray:
 def _stationary(probs: Float[Array, "n d d"]) -> tuple[Float[Array, "n d"], Float[Array, "n d d"]]:
     """Return each matrix's stationary law, and the W with which a change dA moves it by `law @ dA @ W`."""
     d = probs.shape[-1]
+    if d == 2:  # The commonest case needs no factorisation, which is slow to compile.
+        rates = jnp.stack([probs[:, 1, 0], probs[:, 0, 1]], 1) + jnp.finfo(probs.dtype).tiny ** 0.5
+        time = 1 / rates.sum(1, keepdims=True)
+        return rates * time, time[..., None] * np.array([[[1, -1], [0, 0]]])
     identity, is_last = jnp.eye(d, dtype=probs.dtype)[None], (jnp.arange(d) == d - 1)[None, None]
     # Rates of leaving keep their digits where 1 - A[i, i] would not.
     leaving = (probs + jnp.finfo(probs.dtype).tiny ** 0.5) * (1 - identity)
@@ -72,7 +82,14 @@ class _LogisticMoves(Moves):
         self.following = covariates[..., transition.regressors.width :].mT
 
     def probabilities(self, columns: Float[Array, "M n"]) -> Float[Array, "d d n"]:
-        return jax.nn.softmax(linear.predictor(self.coefficients, columns), 1)
+        if len(self.coefficients) != 2:
+            return jax.nn.softmax(linear.predictor(self.coefficients, columns), 1)
+        # Two states need half the exponentials, which take most of a step.
+        logits = linear.predictor(_leaving(self.coefficients)[:, 0], columns)
+        lesser_odds = jnp.exp(jnp.where(logits > 0, -logits, logits))
+        greater = 1 / (1 + lesser_odds)
+        is_greater = (logits > 0)[:, None] != np.eye(2, dtype=bool)[..., None]
+        return jnp.where(is_greater, greater[:, None], (lesser_odds * greater)[:, None])
 
     def _after(self, t: StepNumber) -> Float[Array, "d d rows"]:
         columns = lax.dynamic_index_in_dim(self.following, t, keepdims=False)
@@ -219,9 +236,9 @@ class LogisticTransition(Transition):
 
     def _sums(self, pairs: Float[Array, "d d n"], probs: Float[Array, "d d n"], columns: Array) -> _Sums:
         """Return the sums of a multinomial logistic regression for each state, given the moves out of it."""
-        empty, terms, away = self.empty_statistics(), linear.with_ones(columns), _elsewhere(self.num_states)
-        totals, leaving = pairs.sum(1, keepdims=True), probs[away]
-        gradient = einsum("ijn,pn->ijp", pairs[away] - totals * leaving, terms)
+        empty, terms = self.empty_statistics(), linear.with_ones(columns)
+        totals, leaving = pairs.sum(1, keepdims=True), _leaving(probs)
+        gradient = einsum("ijn,pn->ijp", _leaving(pairs) - totals * leaving, terms)
         identity = np.eye(self.num_states - 1)[None, :, :, None]
         covariance = (totals * leaving)[:, :, None] * (identity - leaving[:, None])
         information = einsum("ijkn,pqn->ijpkq", covariance, terms[:, None] * terms[None])
@@ -251,9 +268,9 @@ class LogisticTransition(Transition):
         d, probs = self.num_states, moves.probabilities(moves.opening).transpose(2, 0, 1)
         law, worth = _stationary(probs)
         centred = worth[:, None] - einsum("nij,njk->nik", probs, worth)[:, :, None]
-        by_logit = ((law[:, :, None] * probs)[..., None] * centred)[:, *_elsewhere(d)]
+        by_logit = _leaving(jnp.moveaxis((law[:, :, None] * probs)[..., None] * centred, 0, 2))
         terms = linear.with_ones(moves.opening.astype(probs.dtype))
-        slopes = einsum("nijk,pn->nkijp", by_logit, terms).reshape(len(law), d, -1)
+        slopes = einsum("ijnk,pn->nkijp", by_logit, terms).reshape(len(law), d, -1)
         gradient = einsum("nk,nkf->f", parameters.ratio(first, law, 0), slopes)
         weighted = parameters.ratio(first.sum(1, keepdims=True), law, 0)[..., None] * slopes
         return statistics._replace(
