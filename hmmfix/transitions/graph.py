@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import scipy.sparse
 
 # Up to this many ways into a state, the trace back looks at those alone.
-_FEW_SOURCES = 16
+_FEW_SOURCES = 6
 
 
 class Graph:
