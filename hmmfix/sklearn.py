@@ -31,6 +31,7 @@ class _Base(BaseEstimator):
     num_states: int = 2
     emission: Asked = "auto"
     structure: str | None = None
+    durations: str | None = None
     lags: int | None = None
     components: int | None = None
     stationary: bool = False

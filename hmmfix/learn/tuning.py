@@ -81,6 +81,12 @@ JITTER = 0.003  # States that were guessed alike would stay alike for ever.
 # In units of the data's squared spread. Reasoned: float64 moments resolve little less.
 VARIANCE_FLOOR = 1e-10
 
+# Up to this many steps, compiling outweighs padding, so fits of all sizes share a few tiles. Timed.
+SMALL_DATA, SMALL_TILE = 1 << 14, 32
+
+# For one model a class. Reasoned: two of each kind of start, which variants then improve on.
+STARTS_FOR_EACH_GROUP = 8
+
 # Sizes that bound memory. Reasoned.
 SAMPLE_NUMBERS = 1 << 20
 STEPS_AT_ONCE = 1 << 16
