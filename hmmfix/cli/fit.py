@@ -152,6 +152,9 @@ def fit(
         bool, Option(help="Run the best model to convergence on all the data, exactly.")
     ] = True,
     components: Annotated[int | None, Option(min=1, help="Gaussians in each state of a mixture.")] = None,
+    trials: Annotated[
+        int | None, Option(min=1, help="A binomial's trials; or give columns of successes and failures.")
+    ] = None,
     vocabulary: Annotated[
         int | None, Option(min=1, help="Keep this many commonest labels, and one for all others.")
     ] = None,
@@ -167,7 +170,7 @@ def fit(
         raise ValueError("say how many states to fit, as in --states 2")
     candidates, families = _candidates(states or "1"), [name.lower() for name in listed(emission)]
     options: dict[str, Any] = dict(method=method, seed=seed, starts=starts, max_iterations=max_iterations)
-    options |= dict(layers=layers, polish=polish, components=components, checkpoint=checkpoint)
+    options |= dict(layers=layers, polish=polish, components=components, trials=trials, checkpoint=checkpoint)
     options |= dict(structure=structure, lags=lags, shared=listed(shared), frozen=listed(frozen))
     options |= dict(durations=durations, stationary=stationary, prior=_prior(listed(prior)))
     # Without -o, the model's name is chosen as it is saved, so only its folder can be checked now.

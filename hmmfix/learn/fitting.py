@@ -53,6 +53,7 @@ def fit(
     alphabet: Alphabet | Iterable[str] | None = None,
     unknown: str | None = None,
     components: int | None = None,
+    trials: int | None = None,
     layers: int | None = None,
     optimizer: "optax.GradientTransformation | None" = None,
     polish: bool = True,
@@ -91,6 +92,7 @@ def fit(
         alphabet: The symbols' labels in order; by default, those in `obs`, sorted.
         unknown: A label that stands for any outside the alphabet, which are otherwise an error.
         components: The number of Gaussians in each state of a mixture; by default 2.
+        trials: The number of trials of a binomial. If it varies, pass two columns: successes and failures.
         layers: The number of layers that "unrolled" differentiates through; by default 8.
         optimizer: An optax optimiser, for "gradient" and "unrolled".
         polish: Whether the best model is then run to convergence on the exact likelihood of all the data.

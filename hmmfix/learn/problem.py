@@ -426,6 +426,7 @@ def template_for(obs: Any, lengths: Any, settings: Settings) -> tuple[Any, HMM]:
         lags=settings.lags or 0
     )
     options = {"alphabet": alphabet, "unknown": settings.unknown, "components": settings.components}
+    options["trials"] = settings.trials
     shared = (settings.shared,) if isinstance(settings.shared, str) else tuple(settings.shared)
     options |= {"shared": shared or None, "offset": settings.offset}
     emission = naming.template(

@@ -70,6 +70,7 @@ class Settings:
     alphabet: Alphabet | Iterable[str] | None = None
     unknown: str | None = None
     components: int | None = None
+    trials: int | None = None
     layers: int | None = None
     optimizer: "optax.GradientTransformation | None" = None
     polish: bool = True
@@ -82,7 +83,9 @@ class Settings:
         # A NumPy integer would not do as the size of a compiled array.
         object.__setattr__(self, "num_states", require_whole("num_states", self.num_states, 1))
         require_whole("seed", self.seed)
-        for name in ("starts", "components", "layers", "max_iterations", "lags"):
+        if np.ndim(self.trials):
+            raise ValueError("`trials` is one number; if they vary, pass two columns: successes and failures")
+        for name in ("starts", "components", "trials", "layers", "max_iterations", "lags"):
             if (value := getattr(self, name)) is not None:
                 require_whole(name, value, name != "lags")
         # A start with structure needs no d x d array.
@@ -120,7 +123,8 @@ class Settings:
     def starting_from(self, model: HMM) -> "Settings":
         """Return the settings for a further stage, without the options that `model` settles."""
         settled = ("structure", "durations", "starts", "lags", "offset", "alphabet", "unknown", "components")
-        return replace(self, start=model, emission="auto", shared=(), **dict.fromkeys(settled))  # type: ignore[arg-type]
+        unset = dict.fromkeys((*settled, "trials"))
+        return replace(self, start=model, emission="auto", shared=(), **unset)  # type: ignore[arg-type]
 
     def _check_size(self) -> None:
         if self.num_states > MOST_STATES:
@@ -197,7 +201,10 @@ class Settings:
         alphabets = [family.alphabet for family in families if family.alphabet]
         # A family of single numbers has no "full" form to tell from the plain one.
         names = [
-            (*family.fit_names,) if not family.event_shape else (family.fit_name(),) for family in families
+            (family.fit_name(),)
+            if family.event_shape or "family" in family.options()
+            else (*family.fit_names,)
+            for family in families
         ]
         return {
             "emission": [
@@ -208,6 +215,7 @@ class Settings:
                 labels for a in alphabets for labels in (a.labels, a.labels[:-1] if a.unknown else ())
             ],
             "unknown": [alphabet.unknown for alphabet in alphabets],
+            "trials": [family.options().get("trials") for family in families],
             "components": [family.options().get("components") for family in families],
             "structure": [start.dynamics.fit_name()],
             "lags": [start.emission.regressors.lags],
