@@ -18,6 +18,7 @@ from .emissions import Product as Product
 from .emissions.bernoulli import Bernoulli as Bernoulli
 from .emissions.beta import Beta as Beta
 from .emissions.binomial import Binomial as Binomial
+from .emissions.binomial_regression import BinomialRegression as BinomialRegression
 from .emissions.conditional import Conditional as Conditional
 from .emissions.count_regression import NegativeBinomialRegression as NegativeBinomialRegression
 from .emissions.count_regression import PoissonRegression as PoissonRegression

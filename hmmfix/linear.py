@@ -20,6 +20,8 @@ from hmmfix.part import Units
 _FEW_TERMS = 6
 # A regressor is collinear if the others explain all but this share of its standard deviation.
 _COLLINEAR = 1e-6
+# With less information, a predictor has a standard error of over 30 on the scale of a logit or a logarithm.
+_FLAT = 1e-3
 
 
 def joined(intercepts: AnyArray, slopes: AnyArray) -> AnyArray:
@@ -96,6 +98,36 @@ def require_independent(what: str, labels: Sequence[str], values: np.ndarray) ->
         raise ValueError(
             f"{what} are collinear: {labels[at]!r} is a linear function of {others}, so drop one of them"
         )
+
+
+def runaway(information: Float[np.ndarray, "O P O P"], design: Float[np.ndarray, "n P"]) -> list[int] | None:
+    """Return the terms along which predictors can change while the likelihood does not, if there are any.
+
+    That is so where the fitted probabilities have reached 0 or 1. `design` is a sample, in standard units.
+    """
+    design = design[~np.isnan(design).any(1)]
+    if not (information.size and len(design)):
+        return None
+    # A few outliers must not set the scale.
+    design = design / np.maximum(abs(design - np.median(design, 0)).max(1, keepdims=True) / 10, 1)
+    sizes, axes = np.linalg.eigh(design.T @ design / len(design))
+    is_spanned = sizes > 1e-12 * sizes.max()
+    # Each of these changes of the coefficients moves a predictor by about 1.
+    changes = np.kron(np.eye(len(information)), axes[:, is_spanned] / sizes[is_spanned] ** 0.5)
+    curvatures, directions = np.linalg.eigh(changes.T @ information.reshape(len(changes), -1) @ changes)
+    if not (is_flat := abs(curvatures) < _FLAT).any():
+        return None
+    moved = (changes @ directions[:, is_flat]).reshape(len(information), design.shape[1], -1)
+    shares = np.linalg.norm(moved, axis=(0, 2))
+    return np.flatnonzero(shares > 0.2 * shares.max()).tolist()
+
+
+def named_by_size(
+    terms: Sequence[str], places: list[int], coefficients: Float[np.ndarray, "O P"]
+) -> tuple[str, ...]:
+    """Name those of the regressors at these places whose slopes, in standard units, have grown large."""
+    sizes = {place: abs(coefficients[:, place]).max() for place in places if place}
+    return tuple(terms[place] for place, size in sizes.items() if size > max(3, 0.2 * max(sizes.values())))
 
 
 def stored(intercepts: object, slopes: object) -> Reals:

@@ -191,6 +191,13 @@ class Part(Frozen):
     def require_identifiable(self, values: np.ndarray) -> None:
         """Refuse `values[n, columns]` from which no fit could tell the parameters apart."""
 
+    def separated(self, statistics: PyTree, values: np.ndarray) -> list[tuple[int | None, tuple[str, ...]]]:
+        """List the states, or None for all, whose coefficients run off to infinity, with those regressors.
+
+        `statistics` are those of the last E-step, and `values[n, columns]` is a sample of the data.
+        """
+        return []
+
     def to_layout(self) -> Layout:
         """Return the keys of a built-in part in a model file. By default, the constructor's arguments."""
         keys = inspect.signature(type(self)).parameters

@@ -84,6 +84,25 @@ class GeneralisedLinear(Regression):
         is_frozen = self.coordinates_of(limits.frozen) if limits.frozen else None
         return self.from_unconstrained(newton.step(params, expansion, is_frozen))
 
+    def separated(
+        self, statistics: Derivatives, values: np.ndarray
+    ) -> list[tuple[int | None, tuple[str, ...]]]:
+        coefficients = np.asarray(self.coefficients).reshape(self.num_states, -1, len(self.terms))
+        outputs, design = coefficients.shape[1], design_of(self.split(values)[1], self.regressors)
+        information = np.asarray(statistics.information)[:, :outputs, :, :outputs]
+        blocks: list[tuple[int | None, tuple[int, ...], np.ndarray]] = [
+            (state, self._own_terms, information[state])
+            for state in np.flatnonzero(statistics.weight >= 0.5).tolist()
+        ]
+        found = []
+        for state, terms, block in [*blocks, (None, self.shared_terms, information.sum(0))]:
+            chosen = np.array(terms, int)
+            if (flat := linear.runaway(block[:, chosen][..., chosen], design[:, chosen])) is not None:
+                found.append(
+                    (state, linear.named_by_size(self.terms, chosen[flat].tolist(), coefficients[state or 0]))
+                )
+        return found
+
     @property
     def has_m_step(self) -> bool:
         return False

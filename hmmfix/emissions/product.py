@@ -187,6 +187,12 @@ class Product(Emission):
         ]
         return jnp.concatenate([x.reshape(len(states), -1).astype(float) for x in drawn], -1)
 
+    def separated(
+        self, statistics: list[PyTree], values: np.ndarray
+    ) -> list[tuple[int | None, tuple[str, ...]]]:
+        parts = zip(self.columns(values), statistics, strict=True)
+        return [each for (p, own), sums in parts for each in p.separated(sums, own.reshape(len(own), -1))]
+
     def require_identifiable(self, values: np.ndarray) -> None:
         for part, own in self.columns(values):
             part.require_identifiable(own.reshape(len(own), -1))

@@ -1,6 +1,7 @@
 """What a fit returns, and the judgement of how it ended."""
 
 import math
+import warnings
 from dataclasses import dataclass, field
 
 import jax
@@ -12,7 +13,7 @@ from hmmfix import backend, engine
 from hmmfix.compiling import Effort, small_jit
 from hmmfix.emissions import Emission
 from hmmfix.engine.tile import Result, Rows
-from hmmfix.learn import tuning
+from hmmfix.learn import separation, tuning
 from hmmfix.learn.checkpoint import Record
 from hmmfix.learn.problem import Problem, over_windows
 from hmmfix.learn.runner import Run
@@ -29,9 +30,10 @@ class Fit:
     """A fitted model, and how the fit ended. `log_likelihood` is exact, total, and without any prior.
 
     `converged` says whether the optimiser came to rest. `status` is the first that applies of "interrupted",
-    "collapsed", "unused state", "no better than one state", "stopped early", "out of iterations" and
-    "converged". After an unrolled fit, `layered_model` is what the layers alone reached, and `layered_gap` is
-    how many nats its exact log-likelihood lies under `log_likelihood`.
+    "collapsed", "separated", "unused state", "no better than one state", "stopped early", "out of iterations"
+    and "converged". If it is "separated", `message` names the state and its covariates. After an unrolled
+    fit, `layered_model` is what the layers alone reached, and `layered_gap` is how many nats
+    its exact log-likelihood lies under `log_likelihood`.
     """
 
     model: HMM = field(repr=False)
@@ -48,6 +50,7 @@ class Fit:
     state_names: tuple[str, ...] | None = field(default=None, repr=False)
     layered_model: HMM | None = field(default=None, repr=False)
     layered_gap: float | None = None
+    message: str | None = None
     _uncertainty: Uncertainty | None = field(default=None, repr=False, compare=False)
 
     def summary(self, level: float = 0.95) -> Summary:
@@ -62,7 +65,7 @@ class Fit:
             f"{states}, {self.family}, {seen}: {self.status}\n"
             f"log-likelihood {self.log_likelihood:,.3f}, {counted(self.num_parameters, 'parameter')}, "
             f"AIC {self.aic:,.1f}, BIC {self.bic:,.1f}"
-        )
+        ) + (f"\n{self.message}" if self.message else "")
 
     @property
     def aic(self) -> float:
@@ -80,10 +83,14 @@ def conclude(run: Run, method: str) -> Fit:
     model = problem.finish(best.theta[0], best.statistics[0])
     log_likelihood = engine.total_log_likelihood(model, problem.batch)
     converged = bool(last.converged[0]) and not is_early and not run.was_interrupted
+    message = None if run.was_interrupted or best.collapses[0] else separation.describe(problem, best)
     if run.was_interrupted:
         status = "interrupted"
     elif best.collapses[0]:
         status = "collapsed"
+    elif message:
+        status, converged = "separated", False
+        warnings.warn(message, stacklevel=4)
     elif problem.visits(last.statistics[0]).min() < 0.5:
         status = "unused state"
     elif _is_no_better_than_one_state(problem, log_likelihood):
@@ -113,6 +120,7 @@ def conclude(run: Run, method: str) -> Fit:
         state_names=problem.state_names,
         layered_model=layered_model,
         layered_gap=gap,
+        message=message,
         _uncertainty=Uncertainty(problem, best),
     )
 

@@ -48,7 +48,8 @@ class _Guesser:
             problem.without_labels(problem.base.emission),
         )
         self.steps = problem.sample_steps[:, : len(self.families)]
-        self.observed = np.flatnonzero(~np.isnan(self.steps).all(1))
+        regressors = problem.sample_steps[:, len(self.families) :][:, : self.emission.regressors.width]
+        self.observed = np.flatnonzero(~np.isnan(self.steps).all(1) & ~np.isnan(regressors).any(1))
 
     def start(self, number: int) -> np.ndarray:
         turn, kind = divmod(number, 4)

@@ -352,6 +352,18 @@ class LogisticTransition(Transition):
     def require_identifiable(self, values: np.ndarray) -> None:
         linear.require_independent("the transition covariates", self.terms[1:], values)
 
+    def separated(self, statistics: _Sums, values: np.ndarray) -> list[tuple[int | None, tuple[str, ...]]]:
+        d, size, design = self.num_states, len(self.terms), np.column_stack([np.ones(len(values)), values])
+        information, found = np.asarray(statistics.information).reshape(d, d - 1, size, d - 1, size), []
+        for state, counts in enumerate(np.asarray(statistics.counts)):
+            # A move that is never made has probability 0 whatever the covariates, which is no separation.
+            made = np.flatnonzero(np.delete(counts, state) >= 0.5)[int(counts[state] < 0.5) :]
+            flat = linear.runaway(information[state][made][:, :, made], design)
+            coefficients = np.asarray(linear.exact(self._coefficients))[state, made]
+            if flat is not None and (terms := linear.named_by_size(self.terms, flat, coefficients)):
+                found.append((state, terms))
+        return list(found)
+
     def to_layout(self) -> Layout:
         return {"intercepts": self.intercepts, "slopes": self.slopes, "stationary": self.sets_initial}
 
