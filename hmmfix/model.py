@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from numbers import Number
 from typing import Any
 
 import jax
@@ -9,14 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from hmmfix import parameters
+from hmmfix import backend, parameters, tables
 from hmmfix.alphabet import Alphabet
 from hmmfix.constraints import PROBABILITY
+from hmmfix.description import MOST_STATES, tables_of
 from hmmfix.emissions import Categorical, Emission, as_emission
-from hmmfix.part import Estimate
+from hmmfix.part import Estimate, Part, on_host
 from hmmfix.probabilities import ZERO_LOGIT, Probabilities, Role
 from hmmfix.pytree import Frozen, is_traced
 from hmmfix.transitions import Transition, as_transition
+
+_MOST_TO_PRINT = 1 << 21
+
+
+def _size(tree: PyTree) -> int:
+    return sum(map(np.size, jax.tree.leaves(tree)))
 
 
 class HMM(Frozen):
@@ -49,7 +57,29 @@ class HMM(Frozen):
         self.state_names = _checked_names(state_names, d)
 
     def __repr__(self) -> str:
-        return f"HMM(initial={self.initial!r}, transition={self.dynamics!r}, emission={self.emission!r})"
+        return tables.as_text(self.page())
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self.page())
+
+    def page(self) -> tables.Page:
+        """Return a heading and a few short tables of the parameters, which is how a model prints."""
+        has_numbers = all(isinstance(leaf, jax.Array | np.ndarray | Number) for leaf in jax.tree.leaves(self))
+        if not has_numbers or is_traced(self) or np.ndim(self.initial) != 1:
+            shapes = [str(getattr(leaf, "shape", leaf)) for leaf in jax.tree.leaves(self)]
+            return [
+                f"HMM({type(self.dynamics).__name__}, {type(self.emission).__name__}; {', '.join(shapes)})"
+            ]
+        d, kind = self.num_states, self.dynamics.saved_as or type(self.dynamics).__name__
+        heading = (
+            f"HMM: {tables.counted(d, 'state')}, {kind} transitions, {self.emission.fit_name()} emissions"
+        )
+        large = [name for name in ("dynamics", "emission") if _size(getattr(self, name)) > _MOST_TO_PRINT]
+        with backend.eagerly():
+            estimates = on_host(self.evolve(**dict.fromkeys(large, Part()))).estimates()
+        states = (self.state_names or list(map(str, range(min(d, MOST_STATES)))))[:MOST_STATES]
+        left_out = [f"model.{name} is too large to show" for name in large]
+        return [heading, *tables_of(estimates, states, d), *left_out]
 
     @property
     def initial(self) -> Float[Array, " d"]:
@@ -105,7 +135,7 @@ class HMM(Frozen):
     def estimates(self) -> dict[str, Estimate]:
         """Return the quantities that a summary lists, in natural units, by name."""
         initial = {"initial": Estimate(self.initial_law.linear(), PROBABILITY)}
-        found = {} if self.dynamics.sets_initial else initial
+        found = {} if getattr(self.dynamics, "sets_initial", False) else initial
         for name, estimate in self.dynamics.estimates().items():
             found["transition" if name in ("probs", "transition") else f"transition.{name}"] = estimate
         return found | self.emission.estimates()

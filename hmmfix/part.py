@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PyTree
 
 from hmmfix import parameters
-from hmmfix.constraints import PROBABILITY, REAL, Constraint
+from hmmfix.constraints import POSITIVE, PROBABILITY, REAL, Constraint
 from hmmfix.parameters import Reals
 from hmmfix.probabilities import Probabilities, Role
 from hmmfix.pytree import Frozen
@@ -83,10 +83,10 @@ class Estimate(NamedTuple):
         numbered = np.shape(self.values)[: np.ndim(self.values) - len(self.labels)]
         return [*(tuple(map(str, range(size))) for size in numbered), *self.labels]
 
-    def entry_names(self, name: str) -> list[str]:
+    def entry_names(self, name: str) -> Iterator[str]:
         """Return a name for each entry, such as "means[0, speed]"."""
         places = itertools.product(*self.axis_labels())
-        return [f"{name}[{', '.join(map(str, place))}]" if place else name for place in places]
+        return (f"{name}[{', '.join(map(str, place))}]" if place else name for place in places)
 
 
 class Part(Frozen):
@@ -153,12 +153,36 @@ class Part(Frozen):
     def estimates(self) -> dict[str, Estimate]:
         """Return what a summary lists, differentiably: by default, the parameters as they are stored."""
         found = {}
-        for name, value in self._parameters():
-            if isinstance(value, Probabilities):
-                found[name.lstrip("_")] = Estimate(value.linear(), PROBABILITY)
-            else:
-                found[name.lstrip("_")] = Estimate(value.widened() if isinstance(value, Reals) else value)
+        for name, value in self._by_name().items():
+            if isinstance(value, Part):
+                found |= {f"{name}.{inner}": each for inner, each in value.estimates().items()}
+            elif isinstance(value, Probabilities):
+                found[name] = Estimate(value.linear(), PROBABILITY)
+            elif jnp.issubdtype(jnp.result_type(value := _as_array(value)), jnp.floating):
+                found[name] = Estimate(value, self._range_of(name))
         return found
+
+    def _by_name(self) -> dict[str, Any]:
+        stored = {name.lstrip("_"): value for name, value in self._parameters()}
+        found = jax.tree.leaves_with_path(
+            stored, lambda node: isinstance(node, Part) or _is_stored_number(node)
+        )
+        return {jax.tree_util.keystr(path, simple=True, separator="."): value for path, value in found}
+
+    def _range_of(self, name: str) -> Constraint:
+        """Find the range that `from_unconstrained` keeps a parameter in, from a few extreme coordinates."""
+        if type(self).from_unconstrained is Part.from_unconstrained:
+            return REAL
+
+        def extremes() -> list[dict[str, Any]]:
+            rng, shapes = np.random.default_rng(0), jax.eval_shape(type(self).to_unconstrained, self)
+            signs = ([-1.0], [1.0], *[[-1.0, 1.0]] * 6)
+            points = (jax.tree.map(lambda a, s=s: 15 * rng.choice(s, a.shape), shapes) for s in signs)
+            return [self.from_unconstrained(point)._by_name() for point in points]
+
+        with jax.core.eval_context():
+            values = np.array([_as_array(each.get(name, -1.0)) for each in self.memo("extremes", extremes)])
+        return REAL if not (values >= 0).all() else PROBABILITY if (values <= 1).all() else POSITIVE
 
     def replaced(self, names: Collection[str], other: Self) -> Self:
         """Return a copy that has the named parameters of `other`."""
@@ -232,6 +256,10 @@ def require_keys(layout: Mapping[str, Any], what: str, required: list[str], opti
 
 def _is_stored_number(node: object) -> bool:
     return isinstance(node, Probabilities | Reals)
+
+
+def _as_array(stored: Reals | Array) -> Array:
+    return stored.widened() if isinstance(stored, Reals) else stored
 
 
 def at_precision(tree: T, dtype: DTypeLike) -> T:

@@ -14,7 +14,7 @@ class Table(NamedTuple):
     align: str = "<>"
 
     def _sides(self) -> str:
-        return self.align.ljust(len(self.rows[0]), self.align[-1])
+        return self.align.ljust(max(map(len, self.rows), default=0), self.align[-1])
 
     def lines(self) -> list[str]:
         rows = [[printable(cell) for cell in row] for row in self.rows]

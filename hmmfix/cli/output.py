@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from hmmfix.safe_text import printable
+from hmmfix.tables import Table
+from hmmfix.tables import counted as counted
 
 
 def note(message: str) -> None:
@@ -34,16 +36,8 @@ def print_json(result: Any) -> None:
 
 def print_rows(rows: Iterable[Sequence[str]], align: str = "<") -> None:
     """Print aligned columns. `align` has < or > for each, and its last holds for the rest."""
-    table = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    sides = align.ljust(len(widths), align[-1])
-    for row in table:
-        cells = zip(row, sides, widths, strict=False)
-        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    for line in Table(list(rows), align).lines():
+        print(line)
 
 
 def mean_and_spread(mean: float, deviation: float) -> str:

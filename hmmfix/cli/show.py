@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from hmmfix.safe_text import visible
+from hmmfix.tables import as_text
 
 from .files import check_outputs
 from .options import Json, Model, Plot
@@ -18,8 +19,6 @@ from .output import counted, mean_and_spread, print_json, print_rows
 if TYPE_CHECKING:
     from hmmfix.io.summary import Profile
     from hmmfix.model import HMM
-
-_MOST_IN_A_MATRIX = 12
 
 
 def _emits(profile: Profile, state: int, top: int) -> str:
@@ -103,10 +102,5 @@ def show(
         print_rows([["reads data with", " ".join(settings)]])
     print()
     print_states(hmm, reading.columns, top)
-    if hmm.num_states <= _MOST_IN_A_MATRIX and hmm.dynamics.is_constant:
-        print()
-        laws = {"start": hmm.initial.tolist()} | {
-            f"from {i}": row for i, row in enumerate(hmm.transition.tolist())
-        }
-        rows = [[name, *(f"{p:.6g}" if p > 0.999 else f"{p:.3g}" for p in law)] for name, law in laws.items()]
-        print_rows([["", *(f"to {state}" for state in range(hmm.num_states))], *rows], "<>")
+    print()
+    print(as_text(hmm.page()[1:]))

@@ -185,7 +185,8 @@ class Gaussian(Emission):
     def estimates(self) -> dict[str, Estimate]:
         spread = self._covariances.widened()
         variances = jnp.diagonal(spread, 0, -2, -1) if self.is_full else spread
-        deviations, by_column = jnp.sqrt(variances), (self.names,) if self.names else ()
+        deviations = jnp.sqrt(variances)
+        by_column = tuple(self.names or tuple(map(str, range(size))) for size in self.event_shape)
         found = {
             "means": Estimate(self._means.widened(), labels=by_column),
             "variances": Estimate(variances, POSITIVE, by_column),

@@ -207,7 +207,7 @@ class GaussianRegression(Regression):
         return super().estimates() | {name: found for name, found in of_noise.items() if name != "means"}
 
     def _output_labels(self) -> tuple[tuple[str, ...], ...]:
-        return (self.names,) if self.names else ()
+        return tuple(self.names or tuple(map(str, range(size))) for size in self.event_shape)
 
     def sort_keys(self, x: np.ndarray) -> list[np.ndarray]:
         return [*super().sort_keys(x), np.asarray(self.covariances).reshape(self.num_states, -1)[:, 0]]
