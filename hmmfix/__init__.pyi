@@ -59,6 +59,10 @@ from .io.read.formats import read_text as read_text
 from .io.reading import Reading as Reading
 from .io.segments import segments as segments
 from .learn.choice import choose_states as choose_states
+from .learn.custom import fit_custom as fit_custom
+from .learn.declared import Positive as Positive
+from .learn.declared import Probability as Probability
+from .learn.declared import Simplex as Simplex
 from .learn.fitting import fit as fit
 from .learn.result import Fit as Fit
 from .learn.settings import Prior as Prior
@@ -74,6 +78,7 @@ from .streaming import stream as stream
 from .transitions import Transition as Transition
 from .transitions.banded import Banded as Banded
 from .transitions.durations import Durations as Durations
+from .transitions.histories import Histories as Histories
 from .transitions.logistic import LogisticTransition as LogisticTransition
 from .transitions.negative_binomial_durations import NegativeBinomialDurations as NegativeBinomialDurations
 from .transitions.sparse import Sparse as Sparse

@@ -1,6 +1,7 @@
 """Baum-Welch, sped up by extrapolation (Varadhan and Roland's SQUAREM)."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,24 +11,27 @@ from hmmfix.learn.candidates import Candidates, importance
 from hmmfix.learn.objectives import Exact
 from hmmfix.learn.runner import Run
 
+# What takes candidates a few E-steps further. By default, `cycle`.
+Advance = Callable[[Exact, Candidates], Candidates]
 
-def baum_welch(run: Run, phase: str, exact: Exact, passes: int) -> None:
+
+def baum_welch(run: Run, phase: str, exact: Exact, passes: int, advance: Advance | None = None) -> None:
     """Improve the best candidate until it converges, or for about this many E-steps."""
     max_iterations = run.settings.max_iterations
     for _ in run.steps(phase, _cycles(passes, max_iterations), tuning.PATIENCE_OF_EM):
         best = run.candidates.ranking()[:1]
         if not run.candidates.can_move(max_iterations)[best[0]]:
             break
-        run.record(run.candidates.put(best, cycle(exact, run.candidates.take(best))))
+        run.record(run.candidates.put(best, (advance or cycle)(exact, run.candidates.take(best))))
 
 
-def verify(run: Run, phase: str, exact: Exact, passes: int) -> None:
+def verify(run: Run, phase: str, exact: Exact, passes: int, advance: Advance | None = None) -> None:
     """Check a converged fit against the uncut data. If the windows' messages had not settled, go on uncut."""
     problem, uncut = run.problem, dataclasses.replace(exact, is_uncut=True)
     for step, _ in run.steps(phase, _cycles(passes, run.settings.max_iterations), tuning.PATIENCE_OF_EM):
         best = run.candidates.leaders()
         if step and best.can_move(run.settings.max_iterations)[0]:
-            run.record(cycle(uncut, best))
+            run.record((advance or cycle)(uncut, best))
             continue
         if step or not best.converged[0] or not problem.windows.continues.any():
             break

@@ -105,6 +105,7 @@ class Space(NamedTuple):
     frozen: Frozen
     stationary: bool
     by_gradient: bool  # Whether the statistics are those of the verb `Gradient`, rather than EM's.
+    build: Callable[[PyTree], HMM] = from_unconstrained
 
     @classmethod
     def of(
@@ -115,7 +116,7 @@ class Space(NamedTuple):
         return cls(Packing.of(params), Packing.of(statistics), frozen, stationary, by_gradient)
 
     def model(self, theta: Array) -> HMM:
-        model = from_unconstrained(self.parameters.unpack(theta))
+        model = self.build(self.parameters.unpack(theta))
         return (
             model.evolve(initial_law=Probabilities.plain(model.dynamics.stationary_law()))
             if self.stationary

@@ -10,11 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hmmfix.learn import updates
-from hmmfix.learn.budget import Budget
 from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.coordinates import in_lanes
-from hmmfix.learn.objectives import Expected
-from hmmfix.learn.problem import Problem
+from hmmfix.learn.objectives import Exact, Expected
 
 # In float64, a one-sided difference over this step has about five right digits.
 _STEP = 1e-5
@@ -35,8 +33,7 @@ class Information(NamedTuple):
 class Surface:
     """The log-likelihood, with any prior, around a fitted point. `coordinates` are those that may move."""
 
-    def __init__(self, problem: Problem, best: Candidates, coordinates: np.ndarray) -> None:
-        exact = Budget(problem.with_gradient()).whole
+    def __init__(self, exact: Exact, best: Candidates, coordinates: np.ndarray) -> None:
         exact = dataclasses.replace(exact, semiring=dataclasses.replace(exact.semiring, dtype=np.dtype("f8")))
         self.exact, self.theta, self.coordinates = exact, best.theta[0], coordinates
         is_usable = best.messages.shape == exact.fresh_messages(1).shape

@@ -74,6 +74,8 @@ class Problem:
     The learner's data is in standard units, with any known states as one more column; `base` is its model.
     """
 
+    is_custom = False  # Whether the coordinates are a user's own parameters, and not the model's.
+
     def __init__(
         self,
         obs: Any,
@@ -94,7 +96,7 @@ class Problem:
         self.frozen = Frozen.of(self.template, settings.frozen_names)
         self._check_options()
 
-        windows = Windows.cut(self.batch, tuning.window_length(self.num_states))
+        windows = Windows.cut(self.batch, self._window_length())
         seen = self._count_seen(windows)
         self.num_observations = int(seen.sum())
         self._standardise(steps := windows.steps())
@@ -105,7 +107,14 @@ class Problem:
             self._attach_labels()
         self.windows = Windows.cut(self.data, windows.length)._replace(seen=seen)
         self.distinct_rows = self._tabulate()
-        self.theta = encode(self.base)
+
+    @cached_property
+    def theta(self) -> np.ndarray:
+        """The coordinates of `base`."""
+        return encode(self.base)
+
+    def _window_length(self) -> int:
+        return tuning.window_length(self.num_states)
 
     def revised(self, settings: Settings) -> "Problem":
         """Return the problem of the same data under other settings."""
@@ -272,11 +281,14 @@ class Problem:
 
     @cached_property
     def space(self) -> Space:
-        with backend.eagerly():
-            statistics = _statistics_of.eval_shape(self.by_gradient, self.base)
         return Space.of(
-            self.base, statistics, self._frozen_in_base, self.settings.stationary, self.by_gradient
+            self.base, self._statistics(), self._frozen_in_base, self.settings.stationary, self.by_gradient
         )
+
+    def _statistics(self) -> Statistics:
+        """Return the shapes of what an E-step finds."""
+        with backend.eagerly():
+            return _statistics_of.eval_shape(self.by_gradient, self.base)
 
     @cached_property
     def priors(self) -> Priors:

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from hmmfix import backend, engine
+from hmmfix import backend, engine, tables
 from hmmfix.compiling import Effort, small_jit
+from hmmfix.description import tables_of
 from hmmfix.emissions import Emission
 from hmmfix.engine.tile import Result, Rows
-from hmmfix.learn import separation, tuning
+from hmmfix.learn import declared, separation, tuning
 from hmmfix.learn.checkpoint import Record
 from hmmfix.learn.problem import Problem, over_windows
 from hmmfix.learn.runner import Run
-from hmmfix.learn.summary import Summary
+from hmmfix.learn.summary import Summary, describe_flat
 from hmmfix.learn.uncertainty import Uncertainty
 from hmmfix.model import HMM
 from hmmfix.part import Limits
@@ -25,18 +26,20 @@ from hmmfix.probabilities import Role
 from hmmfix.tables import counted
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Fit:
     """A fitted model, and how the fit ended. `log_likelihood` is exact, total, and without any prior.
 
     `converged` says whether the optimiser came to rest. `status` is the first that applies of "interrupted",
-    "collapsed", "separated", "unused state", "no better than one state", "stopped early", "out of iterations"
-    and "converged". If it is "separated", `message` names the state and its covariates. After an unrolled
-    fit, `layered_model` is what the layers alone reached, and `layered_gap` is how many nats
-    its exact log-likelihood lies under `log_likelihood`.
+    "collapsed", "separated", "unused state", "no better than one state", "flat", "stopped early", "out of
+    iterations" and "converged". If it is "separated", `message` names the state and its covariates. A
+    regression or a custom fit is "flat" if the data does not determine the estimates that `message` names.
+
+    `params` holds a custom fit's parameters. After an unrolled fit, `layered_model` is what the layers alone
+    reached, and `layered_gap` is how many nats its exact log-likelihood lies under `log_likelihood`.
     """
 
-    model: HMM = field(repr=False)
+    model: HMM
     log_likelihood: float
     converged: bool
     status: str
@@ -46,18 +49,33 @@ class Fit:
     starts_agreed: int
     num_observations: int
     num_parameters: int
-    history: tuple[Record, ...] = field(repr=False)
-    state_names: tuple[str, ...] | None = field(default=None, repr=False)
-    layered_model: HMM | None = field(default=None, repr=False)
+    history: tuple[Record, ...]
+    state_names: tuple[str, ...] | None = None
+    layered_model: HMM | None = None
     layered_gap: float | None = None
     message: str | None = None
-    _uncertainty: Uncertainty | None = field(default=None, repr=False, compare=False)
+    params: PyTree = field(default=None, compare=False)
+    _uncertainty: Uncertainty | None = field(default=None, compare=False)
 
     def summary(self, level: float = 0.95) -> Summary:
         """Return the estimates in natural units, with standard errors and intervals at this level."""
         if self._uncertainty is None:
             raise ValueError("only a fit that hmmfix made has a summary")
         return self._uncertainty.summary(level, self._heading())
+
+    def __repr__(self) -> str:
+        return tables.as_text(self._page())
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self._page())
+
+    def _page(self) -> tables.Page:
+        search = f"{self.starts_agreed} of {counted(self.starts, 'start')} reached it, by {self.method}"
+        if self.params is None:
+            shown = self.model.page()[1:]
+        else:
+            shown = tables_of(declared.as_estimates(self.params), [], -1)
+        return [f"{self._heading()}\n{search}", *shown, *filter(None, [self.message])]
 
     def _heading(self) -> str:
         states, seen = counted(self.model.num_states, "state"), counted(self.num_observations, "observation")
@@ -83,7 +101,8 @@ def conclude(run: Run, method: str) -> Fit:
     model = problem.finish(best.theta[0], best.statistics[0])
     log_likelihood = engine.total_log_likelihood(model, problem.batch)
     converged = bool(last.converged[0]) and not is_early and not run.was_interrupted
-    message = None if run.was_interrupted or best.collapses[0] else separation.describe(problem, best)
+    is_sound, uncertainty = not (run.was_interrupted or best.collapses[0]), Uncertainty(problem, best)
+    message = separation.describe(problem, best) if is_sound and not problem.is_custom else None
     if run.was_interrupted:
         status = "interrupted"
     elif best.collapses[0]:
@@ -91,10 +110,13 @@ def conclude(run: Run, method: str) -> Fit:
     elif message:
         status, converged = "separated", False
         warnings.warn(message, stacklevel=4)
-    elif problem.visits(last.statistics[0]).min() < 0.5:
+    elif not problem.is_custom and problem.visits(last.statistics[0]).min() < 0.5:
         status = "unused state"
-    elif _is_no_better_than_one_state(problem, log_likelihood):
+    elif not problem.is_custom and _is_no_better_than_one_state(problem, log_likelihood):
         status = "no better than one state"
+    elif converged and _may_be_flat(problem) and (flat := uncertainty.findings.flat):
+        status, converged, message = "flat", False, " ".join(map(describe_flat, flat))
+        warnings.warn(message, stacklevel=4 - problem.is_custom)
     elif is_early or (state.setbacks and not converged):
         status = "stopped early"
     else:
@@ -121,8 +143,13 @@ def conclude(run: Run, method: str) -> Fit:
         layered_model=layered_model,
         layered_gap=gap,
         message=message,
-        _uncertainty=Uncertainty(problem, best),
+        _uncertainty=uncertainty,
     )
+
+
+def _may_be_flat(problem: Problem) -> bool:
+    """Tell whether to look for flat directions now. In other models, the statuses before it catch them."""
+    return problem.is_custom or (problem.has_regressors and problem.num_parameters <= tuning.MOST_TO_CHECK)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from hmmfix.learn import tuning
-from hmmfix.learn.baum_welch import cycle
+from hmmfix.learn.baum_welch import Advance, cycle
 from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.coordinates import pack
 from hmmfix.learn.objectives import Exact
@@ -18,7 +18,9 @@ from hmmfix.learn.starts import assembled
 Move = tuple[int, int, int]
 
 
-def race(run: Run, phase: str, exact: Exact, passes: int, generation: int = 0) -> None:
+def race(
+    run: Run, phase: str, exact: Exact, passes: int, generation: int = 0, advance: Advance = cycle
+) -> None:
     """Run Baum-Welch on a generation's best candidates, fewer and fewer, for `passes` E-steps in all."""
     most = min(passes // 3 + 2, tuning.VARIANT_CYCLES if generation else tuning.RACE_CYCLES)
     for step, _ in run.steps(phase, most):
@@ -27,7 +29,7 @@ def race(run: Run, phase: str, exact: Exact, passes: int, generation: int = 0) -
         running = _still_running(exact, candidates, entrants, step)
         if not len(running) or candidates.iterations[entrants].sum() >= passes:
             break
-        run.record(candidates.put(running, cycle(exact, candidates.take(running))))
+        run.record(candidates.put(running, advance(exact, candidates.take(running))))
 
 
 def _still_running(exact: Exact, candidates: Candidates, entrants: np.ndarray, step: int) -> np.ndarray:

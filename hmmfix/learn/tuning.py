@@ -68,6 +68,16 @@ DESCENT_UPDATES = 500
 LEARNING_RATE = 0.15
 LAYERS = 8
 
+# Custom fits. Hamilton's and Filardo's models, on seeds from 100.
+BFGS_STEPS = 5  # To a cycle of the race.
+SCATTER = 0.1, 0.8  # The range of a start's distance from the guess, in each parameter's scale,
+WIDEST_LOGIT = 2.0  # which is at most this where it has no units.
+LONGEST_WHOLE = 2048  # Reasoned: up to here, one sweep costs less than two passes over windows.
+
+# A regression with up to this many parameters is checked for flat directions. Reasoned: each costs two
+# passes, and a search makes hundreds.
+MOST_TO_CHECK = 64
+
 # Steps with a worse held-out loss that end a phase. Reasoned.
 PATIENCE_OF_EM, PATIENCE_OF_MINI_BATCHES, PATIENCE_OF_LBFGS = 4, 10, 2
 

@@ -17,6 +17,7 @@ from jaxtyping import Array, PyTree
 from hmmfix import backend
 from hmmfix.compiling import small_jit
 from hmmfix.constraints import PROBABILITY, Constraint
+from hmmfix.learn.budget import Budget
 from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.information import Information, Surface
 from hmmfix.learn.problem import Problem, Reporter
@@ -90,9 +91,9 @@ class Uncertainty:
         reach = NormalDist().inv_cdf((1 + level) / 2) * errors * found.stretch
         ends = np.stack([found.reals - reach, found.reals + reach], 1)
         with backend.eagerly():
-            for constraint in set(found.constraints):
-                has_it = np.array([each == constraint for each in found.constraints])
-                ends[has_it] = np.asarray(constraint.from_real(ends))[has_it]
+            kinds = tuple(dict.fromkeys(found.constraints))
+            mapped = np.asarray(_from_reals(kinds, ends))
+        ends = mapped[[kinds.index(each) for each in found.constraints], np.arange(len(ends))]
         numbers = np.column_stack([found.values, errors, ends]).tolist()
         rows = tuple(
             Row(name, *row, note) for name, row, note in zip(found.names, numbers, found.notes, strict=True)
@@ -100,10 +101,15 @@ class Uncertainty:
         return Summary(rows, level, factor @ factor.T, found.flat)
 
 
+@functools.partial(small_jit, static=1)
+def _from_reals(constraints: tuple[Constraint, ...], reals: Array) -> Array:
+    return jnp.stack([constraint.from_real(reals) for constraint in constraints])
+
+
 def _find(problem: Problem, best: Candidates) -> _Findings:
     theta = best.theta[0]
     coordinates = np.flatnonzero(problem.free_at(theta))
-    surface = Surface(problem, best, coordinates)
+    surface = Surface(Budget(problem.with_gradient()).whole, best, coordinates)
     information = surface.information()
     reporter = problem.reporter(theta, best.statistics[0])
     natural = _Natural.of(reporter, theta, coordinates, 1000 * information.steps)
