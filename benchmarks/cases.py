@@ -1,7 +1,6 @@
 """The models and data of the grid."""
 
 import functools
-from pydoc_data import topics
 from typing import Any, NamedTuple
 
 import jax
@@ -19,26 +18,38 @@ class Shape(NamedTuple):
     steps: int
 
 
-SHAPES = [
-    *(
-        Shape("batch", d, v, b, 1024)
-        for d, v, b in [(2, 4, 1024), (4, 4, 1024), (16, 32, 1024), (64, 65, 256)]
-    ),
-    Shape("batch", 384, 65, 64, 1024),
-    Shape("batch", 7, 19, 700, 900),
-    Shape("batch", 45, 300, 333, 1100),
-    Shape("sticky batch", 4, 4, 1024, 1000),
-    *(Shape("long", d, v, 1, 10**6) for d, v in [(2, 4), (4, 4), (16, 32), (64, 65)]),
-    Shape("long", 384, 65, 1, 10**5),
-    Shape("long", 4, 4, 1, 10**7),
-    Shape("sticky long", 3, 4, 1, 10**6),
-    Shape("genome-like", 2, 4, 1, 10**6),
-    Shape("left-to-right", 4, 4, 1, 10**6),
-    Shape("English", 32, 0, 1, 400_000),
-    *(Shape("ragged", d, v, 1000, 2000) for d, v in [(4, 4), (16, 32)]),
-    Shape("tiny", 4, 4, 1, 100),
-    *(Shape("wide batch", d, 65, b, 1024) for d, b in [(1024, 256), (4096, 128)]),  # Only when asked for.
+# Each kind of data, with the range of its states and the family that emits.
+KINDS = [
+    ("batch", 2, 5, "categorical"),
+    ("batch", 6, 15, "gaussian"),
+    ("batch", 6, 15, "categorical"),
+    ("batch", 16, 63, "categorical"),
+    ("batch", 64, 400, "categorical"),
+    ("batch", 3, 12, "gamma"),
+    ("long", 2, 5, "gaussian"),
+    ("long", 6, 40, "categorical"),
+    ("long", 3, 12, "negative-binomial"),
+    ("sticky batch", 2, 8, "gaussian"),
+    ("sticky long", 2, 8, "categorical"),
+    ("genome-like", 2, 2, "categorical"),
+    ("ragged", 3, 30, "categorical"),
 ]
+
+
+def shapes(seed):
+    """Draw a shape and a family of each kind, so that no constant can be fitted to the grid."""
+    rng, drawn = np.random.default_rng(seed), []
+
+    def between(low, high):
+        return int(np.exp(rng.uniform(np.log(low), np.log(high + 1))))
+
+    for name, fewest, most, family in KINDS:
+        states = between(fewest, most)
+        size = between(400_000, 1_200_000) * 32 // max(states, 32)
+        steps = between(300, 3000) if "batch" in name or name == "ragged" else size
+        symbols = 4 if name == "genome-like" else between(2, 100)
+        drawn.append((Shape(name, states, symbols, size // steps, steps), family))
+    return [*drawn, *((Shape("tiny", 4, 4, 1, 100), family) for family in ("categorical", "gaussian"))]
 
 
 class Case(NamedTuple):
@@ -48,6 +59,11 @@ class Case(NamedTuple):
     @property
     def is_gaussian(self):
         return isinstance(self.model.emission, hf.Gaussian)
+
+    @property
+    def is_classic(self):
+        """Whether the peers have the family built in. dynamax can be handed any log-densities."""
+        return isinstance(self.model.emission, hf.Gaussian | hf.Categorical)
 
     @property
     def steps(self):
@@ -70,15 +86,15 @@ class Case(NamedTuple):
 @functools.lru_cache(maxsize=1)
 def build(shape, family):
     rng, d = np.random.default_rng(0), shape.states
-    if shape.name == "English":
-        text = "".join(topics.topics.values())[: shape.steps]
-        model = hf.fit(text, d).model
-        return Case(model.without_labels(), [model.alphabet.encode(text)])
     transition = rng.dirichlet(np.ones(d), d)
     if "sticky" in shape.name:
         transition = 0.999 * np.eye(d) + 0.001 * transition
     if family == "gaussian":
         emission = hf.Gaussian(rng.normal(0, 2, d), rng.uniform(0.5, 2, d))
+    elif family == "gamma":
+        emission = hf.Gamma(rng.uniform(1, 9, d), rng.uniform(0.5, 2, d))
+    elif family == "negative-binomial":
+        emission = hf.NegativeBinomial(rng.uniform(1, 60, d), rng.uniform(2, 20, d))
     else:
         emission = hf.Categorical(rng.dirichlet(np.ones(shape.symbols), d))
     if shape.name == "genome-like":  # Long segments that differ a little, so the filter is slow to forget.
@@ -91,6 +107,7 @@ def build(shape, family):
     model = hf.HMM(initial, transition, emission)
     with jax.default_device(jax.devices("cpu")[0]):
         sequences = list(np.array(hf.sample(0, model, shape.steps, shape.sequences).observations))
+    sequences = [each.astype(np.float32) if each.dtype.kind == "f" else each for each in sequences]
     if shape.name == "ragged":
         lengths = [shape.steps, *rng.integers(2, shape.steps, shape.sequences - 1)]
         sequences = [sequence[:length] for sequence, length in zip(sequences, lengths, strict=True)]

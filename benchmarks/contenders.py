@@ -90,11 +90,10 @@ def dynamax(verb, case, parallel=False):
     padded, lengths = _padded(case)
     is_ragged = len({len(sequence) for sequence in case.sequences}) > 1
     model, emission = case.model, case.model.emission
-    shape = (
-        (jnp.asarray(emission.means, model.dtype), emission.covariances)
-        if case.is_gaussian
-        else emission.probs
-    )
+    if case.is_gaussian:
+        shape = (jnp.asarray(emission.means, model.dtype), emission.covariances)
+    else:
+        shape = emission.probs if case.is_classic else [getattr(emission, n) for n in emission.constraints]
     tables = (model.initial, model.transition, shape)
     module = parallel_inference if parallel else inference
     hmm_filter = module.hmm_filter
@@ -103,6 +102,10 @@ def dynamax(verb, case, parallel=False):
         initial, transition, shape = tables
         if case.is_gaussian:
             logs = jax.scipy.stats.norm.logpdf(x[:, None], shape[0], jnp.sqrt(shape[1]))
+        elif isinstance(emission, hf.Gamma):
+            logs = jax.scipy.stats.gamma.logpdf(x[:, None], shape[0], scale=1 / shape[1])
+        elif isinstance(emission, hf.NegativeBinomial):
+            logs = jax.scipy.stats.nbinom.logpmf(x[:, None], shape[1], shape[1] / (shape[0] + shape[1]))
         else:
             logs = jnp.log(shape).T[x]
         return (
@@ -192,6 +195,8 @@ def dynamax_parallel(verb, case):
 
 def hmmlearn(verb, case):
     """Its public calls with `implementation="scaling"`; for the filter, which it hides, its compiled core."""
+    if not case.is_classic:
+        return None
     model, emission = case.model, case.model.emission
 
     def rows(table):

@@ -1,7 +1,7 @@
 """How soon each way of fitting reaches a held-out loss, and how often the defaults find the best optimum.
 
     python benchmarks/fitting.py [DATA] [--states 64] [--target LOSS] [--cap 12] [--peer-cap 150]
-    python benchmarks/fitting.py DATA --check characters|seeds|small
+    python benchmarks/fitting.py DATA --check characters|chromatin|many|seeds|small
 
 DATA is a folder of the files that docs/fitting.md lists. Without it, the race runs on Python's own
 documentation. Every timing is taken in a new process with no compilation cache, and includes compiling.
@@ -20,9 +20,10 @@ from typing import Any
 
 import numpy as np
 
-OURS = ["auto", "em", "gradient", "unrolled-2", "unrolled-4", "unrolled-8"]
+OURS = ["auto", "same start", "em", "gradient", "unrolled-2", "unrolled-8"]
 PEERS = ["hmmlearn", "dynamax"]
-CHARACTER_MODELS = [("federalist.txt", 64), ("tinyshakespeare.txt", 64), ("tinyshakespeare.txt", 384)]
+UNTUNED_TEXT = "pride_and_prejudice.txt"  # No setting for many states was tuned on it.
+CHARACTER_MODELS = [(UNTUNED_TEXT, 64), (UNTUNED_TEXT, 384)]
 WINDOW = 1024
 Curve = list[tuple[float, float]]
 
@@ -31,18 +32,28 @@ def corpus(path: str | None) -> tuple[np.ndarray, np.ndarray, int]:
     """Return the first nine tenths of a text, the last tenth, and the size of its alphabet."""
     from pydoc_data.topics import topics
 
-    text = Path(path).read_text() if path else " ".join(" ".join(topics.values()).split())
+    text = Path(path).read_text("utf-8-sig") if path else " ".join(" ".join(topics.values()).split())
     alphabet, symbols = np.unique(list(text), return_inverse=True)
     return symbols[: len(symbols) * 9 // 10], symbols[len(symbols) * 9 // 10 :], len(alphabet)
 
 
+def random_start(states: int, size: int) -> list[np.ndarray]:
+    """The model that both peers, and our "same start", begin from."""
+    rng = np.random.default_rng(0)
+    return [np.full(states, 1 / states), *(rng.dirichlet(np.ones(n), states) for n in (states, size))]
+
+
 def our_curve(name: str, path: str | None, states: int, cap: float) -> Curve:
     """Our clock also runs while the held-out text is scored; the peers' does not."""
-    from hmmfix import fit
+    from hmmfix import HMM, fit
 
     train, held_out, size = corpus(path)
     method, _, layers = name.partition("-")
     options: dict[str, Any] = {"layers": int(layers), "polish": False} if layers else {}
+    if name == "same start":
+        method, options = "auto", {"start": HMM(*random_start(states, size))}
+    else:
+        options["alphabet"] = range(size)
     times, began = [], time.perf_counter()
 
     def note_time(*_: Any) -> None:
@@ -50,7 +61,7 @@ def our_curve(name: str, path: str | None, states: int, cap: float) -> Curve:
         if times[-1] > cap:
             raise KeyboardInterrupt
 
-    options |= {"alphabet": range(size), "validation": held_out, "progress": note_time}
+    options |= {"validation": held_out, "progress": note_time}
     history = fit(train, states, method=method, **options).history
     # The starts come from counts, not from the method, so they reach no target.
     timed = [(at, record) for at, record in zip(times, history, strict=False) if record.phase != "start"]
@@ -60,12 +71,12 @@ def our_curve(name: str, path: str | None, states: int, cap: float) -> Curve:
 def hmmlearn_steps(train: np.ndarray, states: int, size: int) -> Iterator[Any]:
     from hmmlearn.hmm import CategoricalHMM
 
-    model = CategoricalHMM(states, n_features=size, n_iter=1, implementation="scaling", random_state=0)
+    model = CategoricalHMM(states, n_features=size, n_iter=1, implementation="scaling", init_params="")
+    model.startprob_, model.transmat_, model.emissionprob_ = random_start(states, size)
     model.emissionprob_prior = 1.001
     yield None
     while True:
         model.fit(train[:, None])
-        model.init_params = ""
         yield model.startprob_, model.transmat_, model.emissionprob_
 
 
@@ -77,7 +88,10 @@ def dynamax_steps(train: np.ndarray, states: int, size: int) -> Iterator[Any]:
     model = CategoricalHMM(states, 1, size)
     windows = train[: len(train) // WINDOW * WINDOW].reshape(-1, WINDOW, 1)
     yield None
-    params, properties = model.initialize(jax.random.key(0))
+    initial, transition, emission = map(jax.numpy.asarray, random_start(states, size))
+    params, properties = model.initialize(
+        initial_probs=initial, transition_matrix=transition, emission_probs=emission[:, None]
+    )
     memory = model.initialize_m_step_state(params, properties)
 
     @jax.jit
@@ -126,6 +140,44 @@ def small_fit(path: str) -> list[float]:
         hf.fit(np.loadtxt(path), 3, emission="poisson")
         times.append(time.perf_counter())
     return np.diff(times).tolist()
+
+
+def chromatin(folder: str, states: int, seed: int) -> str:
+    began = time.perf_counter()
+    import hmmfix as hf
+
+    marks = hf.read_data([Path(folder) / f"{cell}_chr11_binary.txt.gz" for cell in ("GM12878", "K562")])
+    fit = hf.fit(marks.codes, states, emission="bernoulli", seed=seed)
+    return f"{fit.log_likelihood:.1f}, {fit.status}, in {time.perf_counter() - began:.1f} s"
+
+
+def many_small_fits(name: str) -> list[Any]:
+    """Fit a model to each of 20 classes of short recordings. Return the seconds and the log-likelihoods."""
+    from hmmlearn.hmm import GaussianHMM
+
+    import hmmfix as hf
+    from hmmfix.sklearn import HMMClassifier
+
+    rng, classes = np.random.default_rng(1), []
+    for means in rng.normal(size=(20, 5, 6)):
+        lengths = rng.integers(30, rng.integers(60, 200), rng.integers(20, 60))
+        classes.append(
+            [means[np.cumsum(rng.random(n) < 0.15) % 5] + rng.normal(size=(n, 6)) for n in lengths]
+        )
+
+    def best_of_three(sequences: list[np.ndarray]) -> float:
+        data = np.vstack(sequences), list(map(len, sequences))
+        peers = (GaussianHMM(5, n_iter=200, implementation="scaling", random_state=n) for n in range(3))
+        return max(peer.fit(*data).score(*data) for peer in peers)
+
+    began = time.perf_counter()
+    if name == "HMMClassifier":
+        labels = np.repeat(np.arange(20), list(map(len, classes)))
+        fitted = HMMClassifier(5).fit([each for members in classes for each in members], labels)
+        totals = [fit.log_likelihood for fit in fitted.results_]
+    else:
+        totals = [best_of_three(c) if name == "hmmlearn" else hf.fit(c, 5).log_likelihood for c in classes]
+    return [time.perf_counter() - began, totals]
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -212,8 +264,8 @@ def seeds(folder: Path, count: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", nargs="?", type=Path)
-    parser.add_argument("--check", choices=["characters", "seeds", "small"])
-    parser.add_argument("--states", type=int, default=64)
+    parser.add_argument("--check", choices=["characters", "chromatin", "many", "seeds", "small"])
+    parser.add_argument("--states", type=int, help="by default 64 in the race, and 10 for chromatin")
     parser.add_argument("--target", type=float, help="by default, the best loss that a peer reaches")
     parser.add_argument("--cap", type=float, default=12, help="seconds for each of our methods")
     parser.add_argument("--peer-cap", type=float, default=150, help="seconds for each peer")
@@ -223,11 +275,26 @@ def main() -> None:
     if options.call:
         print(json.dumps(globals()[options.call[0]](*options.call[1:])))
     elif options.check is None:
-        race(options.data and str(options.data / "tinyshakespeare.txt"), options)
+        options.states = options.states or 64
+        race(options.data and str(options.data / UNTUNED_TEXT), options)
     elif options.data is None:
         parser.error("--check needs the data folder")
     elif options.check == "seeds":
         seeds(options.data, options.seeds)
+    elif options.check == "chromatin":
+        for seed in range(options.seeds):
+            print(
+                f"seed {seed}:",
+                in_new_process(chromatin, str(options.data), options.states or 10, seed),
+                flush=True,
+            )
+    elif options.check == "many":
+        found = {
+            name: in_new_process(many_small_fits, name) for name in ("hmmlearn", "HMMClassifier", "hf.fit")
+        }
+        for name, (seconds, totals) in found.items():
+            gains = np.subtract(totals, found["hmmlearn"][1])
+            print(f"{name}: {seconds:.1f} s; {gains.min():+.2f} to {gains.max():+.2f} nats over hmmlearn")
     elif options.check == "small":
         if times := in_new_process(small_fit, str(options.data / "earthquakes.txt")):
             print("earthquakes, 3 states: {:.2f} s with imports, {:.2f} s the second time".format(*times))

@@ -1,6 +1,7 @@
 """Timing a call, and the machine's limits."""
 
 import functools
+import os
 import platform
 import threading
 import time
@@ -35,6 +36,18 @@ def best_time(call, budget=None):
     while sum(times) < budget or (len(times) < 5 and sum(times) < 1):
         times.append(once(call))
     return min(times)
+
+
+def on_one_core(call):
+    """Time a call with every thread of this process held to one core."""
+    cores, threads = os.sched_getaffinity(0), [thread.id for thread in psutil.Process().threads()]
+    try:
+        for thread in threads:
+            os.sched_setaffinity(thread, {min(cores)})
+        return best_time(call)
+    finally:
+        for thread in psutil.Process().threads():
+            os.sched_setaffinity(thread.id, cores)
 
 
 def first_call(call):

@@ -14,7 +14,8 @@ TARGET_RATIO, TARGET_SHARE = 2, 0.8
 
 
 def shape_of(cell):
-    return f"{cell['name']}, d = {cell['states']}, {cell['sequences']:,} x {cell['steps']:,}"
+    sizes = f"d = {cell['states']}, {cell['sequences']:,} x {cell['steps']:,}"
+    return f"{cell['name']}, {cell['family']}, {sizes}"
 
 
 def meets_target(cell):
@@ -28,12 +29,21 @@ def entry(cell):
     return text if meets_target(cell) else f"**{text}**"
 
 
+def on_one_core(cells):
+    """The geometric mean of the ratios with hmmfix alone held to one core."""
+    ratios = [cell["one_core_ratio"] for cell in cells if "one_core_ratio" in cell]
+    return f"{statistics.geometric_mean(ratios):.1f}" if ratios else ""
+
+
 def print_table(cells):
     verbs = list(dict.fromkeys(cell["verb"] for cell in cells))
     found = {(shape_of(cell), cell["verb"]): cell for cell in cells}
-    print(f"| {cells[0]['family']} | {' | '.join(verbs)} |\n|---|{'--:|' * len(verbs)}")
+    print(f"| data | {' | '.join(verbs)} | one core |\n|---|{'--:|' * (len(verbs) + 1)}")
     for shape in dict.fromkeys(map(shape_of, cells)):
-        print(f"| {shape} | {' | '.join(entry(found.get((shape, verb))) for verb in verbs)} |")
+        entries = [entry(found.get((shape, verb))) for verb in verbs]
+        print(
+            f"| {shape} | {' | '.join(entries)} | {on_one_core(c for c in cells if shape_of(c) == shape)} |"
+        )
     print()
 
 
@@ -46,7 +56,7 @@ def plot(cells, path):
         axes.scatter([cell["ratio"] for cell in chosen], rows, marker=marker, label=verb, s=24, alpha=0.85)
     axes.axvline(1, color="black", linewidth=1)
     axes.axvline(TARGET_RATIO, color="grey", linewidth=1, linestyle="--")
-    axes.set(xscale="log", xlabel="times faster than the fastest peer (both families)")
+    axes.set(xscale="log", xlabel="times faster than the fastest peer")
     axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
     axes.set_yticks(range(len(shapes)), shapes)
     axes.invert_yaxis()
@@ -59,10 +69,10 @@ def main(picture, *sources):
     run = {"machine": runs[0]["machine"], "cells": [cell for run in runs for cell in run["cells"]]}
     print(run["machine"], end="\n\n")
     large = [cell for cell in run["cells"] if cell["name"] != "tiny"]
-    for family in dict.fromkeys(cell["family"] for cell in large):
-        print_table([cell for cell in large if cell["family"] == family])
+    print_table(large)
     print(
-        f"Geometric mean {statistics.geometric_mean(cell['ratio'] for cell in large):.1f}x; "
+        f"Geometric mean {statistics.geometric_mean(cell['ratio'] for cell in large):.1f}x, "
+        f"and on one core {on_one_core(large)}x; "
         f"{sum(map(meets_target, large))} of {len(large)} cells meet the target; "
         f"median time compiling {statistics.median(cell['compile_seconds'] for cell in large):.1f} s."
     )

@@ -1,6 +1,8 @@
 """Check that hmmfix agrees with its peers, then time them side by side, on whichever device JAX finds.
 
-python benchmarks/run.py [--verbs filter smooth] [--shapes batch long] [--states 4 16] [--json FILE]
+python benchmarks/run.py [--seed 0] [--verbs filter smooth] [--shapes batch long] [--json FILE]
+
+The shapes are drawn from the seed. Tune on seeds under 100; docs/benchmarks.md reports seed 100.
 """
 
 import argparse
@@ -100,6 +102,8 @@ def prepare(shape, family, verb):
         ours, peers = times["hmmfix"], {name: t.seconds for name, t in times.items() if name != "hmmfix"}
         fastest = min(peers, key=peers.get)
         cell = {"family": family, "verb": verb, "ratio": peers[fastest] / ours.seconds, "peer": fastest}
+        if on_cpu() and hasattr(os, "sched_setaffinity"):
+            cell["one_core_ratio"] = peers[fastest] / measure.on_one_core(calls["hmmfix"][0])
         details = "  ".join(
             f"{name} {t.seconds * 1e3:.3g} (+{t.compile_seconds:.1f}, {t.peak_bytes / 1e6:.0f})"
             for name, t in times.items()
@@ -148,9 +152,8 @@ def main():
     parser.add_argument(
         "--verbs", nargs="+", default=contenders.CORE_VERBS, help=" ".join(contenders.OTHER_VERBS)
     )
-    parser.add_argument("--families", nargs="+", default=["categorical", "gaussian"])
-    parser.add_argument("--shapes", nargs="+", help=", ".join(sorted({shape.name for shape in cases.SHAPES})))
-    parser.add_argument("--states", nargs="+", type=int)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shapes", nargs="+", help=", ".join(sorted({kind[0] for kind in cases.KINDS})))
     parser.add_argument("--jobs", type=int, default=1, help="how many processes compile, for a GPU")
     parser.add_argument("--json", type=Path, help="also write the cells here, for benchmarks/report.py")
     options = parser.parse_args()
@@ -158,11 +161,10 @@ def main():
 
     grid = [
         (shape, family, verb)
-        for shape, family, verb in itertools.product(cases.SHAPES, options.families, options.verbs)
+        for (shape, family), verb in itertools.product(cases.shapes(options.seed), options.verbs)
         if shape.name in (options.shapes or [shape.name])
-        and shape.states in (options.states or [shape.states])
-        and not (shape.name == "wide batch" and not options.shapes)
-        and not (family == "gaussian" and (shape.name in ("English", "genome-like") or "predict" in verb))
+        and (family == "categorical" or "predict" not in verb)
+        and (family in ("categorical", "gaussian") or verb not in ("gradient", "em_step", "sample"))
         and not (verb == "stream" and shape.sequences > 1)
     ]
     print("Each time is: repeated call in ms (+ compiling in s, peak memory growth in MB)")
