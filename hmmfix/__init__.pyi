@@ -39,7 +39,6 @@ from .emissions.student_t import StudentT as StudentT
 from .emissions.tied_mixture import TiedMixture as TiedMixture
 from .emissions.von_mises import VonMises as VonMises
 from .emissions.zero_inflated import ZeroInflated as ZeroInflated
-from .forecasting import forecast as forecast
 from .forecasting import stationary as stationary
 from .inference import filter as filter
 from .inference import log_likelihood as log_likelihood
@@ -71,6 +70,8 @@ from .learn.updates import em_step as em_step
 from .model import HMM as HMM
 from .model import from_unconstrained as from_unconstrained
 from .model import to_unconstrained as to_unconstrained
+from .predictive import forecast as forecast
+from .pseudo_residuals import residuals as residuals
 from .sampling import sample as sample
 from .sampling import sample_paths as sample_paths
 from .streaming import Stream as Stream

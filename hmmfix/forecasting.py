@@ -19,7 +19,7 @@ from hmmfix.pytree import is_traced
 from hmmfix.sizes import pad_axes, round_up
 
 
-class Forecast(NamedTuple):
+class Laws(NamedTuple):
     """Row h - 1 is the law of the state, and for a categorical model of the symbol, h steps after `obs`."""
 
     states: Any
@@ -33,10 +33,10 @@ def next_belief(model: HMM, batch: Batch) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _run_on(belief: Array, model: HMM, steps: int) -> Forecast:
+def _run_on(belief: Array, model: HMM, steps: int) -> Laws:
     states = (_by_matrix if model.dynamics.has_one_matrix else _by_moves)(belief, model, steps).swapaxes(0, 1)
     symbols = model.emission.as_categorical()
-    return Forecast(states, symbols and einsum("...i,iv->...v", states, symbols.table.linear()))
+    return Laws(states, symbols and einsum("...i,iv->...v", states, symbols.table.linear()))
 
 
 def _by_moves(belief: Array, model: HMM, steps: int) -> Float[Array, "steps n d"]:
@@ -64,11 +64,9 @@ def _by_matrix(belief: Array, model: HMM, steps: int) -> Float[Array, "steps n d
     return lax.scan(advance, (belief, jnp.zeros_like(belief)), length=steps)[1]
 
 
-def forecast(model: HMM, obs: Any, steps: int, lengths: Any = None) -> Forecast:
+def run_on(model: HMM, batch: Batch, steps: int) -> Laws:
     """Return the laws of the next `steps` states, `[..., steps, d]`, and symbols, `[..., steps, V]`."""
-    batch = engine.read(model, obs, lengths)
     model.require_constant_transition("forecast")
-    steps = parameters.require_whole("steps", steps, 1)
     symbols = model.emission.as_categorical()
     width = model.num_states + (symbols.num_symbols if symbols else 0)
     memory.require(

@@ -81,8 +81,7 @@ class Multinomial(Counted):
         return jax.random.multinomial(key, self._known_trials(), probs, dtype=probs.dtype).astype(int)
 
     def laws(self, steps: np.ndarray) -> list[Law]:
-        totals = steps.sum(1, keepdims=True)
-        totals = np.nan_to_num(totals, nan=self._known_trials() if np.isnan(totals).all() else 0)
+        totals = self._known_trials() if np.isnan(steps).all() else steps.sum(1, keepdims=True)
         return [SciPyLaw("binom", totals, probs) for probs in self._probs.on_host().T]
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,9 @@ from .belief_probe_plots import plot_attention as plot_attention
 from .belief_probe_plots import plot_belief_scores as plot_belief_scores
 from .belief_probe_plots import plot_belief_simplex as plot_belief_simplex
 from .belief_probe_plots import plot_signals as plot_signals
+from .check_plots import plot_laws as plot_laws
+from .check_plots import plot_residuals as plot_residuals
+from .check_plots import plot_transition_curves as plot_transition_curves
 from .dual_plots import plot_contribution_map as plot_contribution_map
 from .dual_plots import plot_explanation as plot_explanation
 from .dual_plots import plot_layers as plot_layers
