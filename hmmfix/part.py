@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 from hmmfix import parameters
 from hmmfix.constraints import POSITIVE, PROBABILITY, REAL, Constraint
 from hmmfix.parameters import Reals
-from hmmfix.probabilities import Probabilities, Role
+from hmmfix.probabilities import LargeTable, Probabilities, Role
 from hmmfix.pytree import Frozen
 from hmmfix.regressors import Regressors as Regressors
 
@@ -266,9 +266,13 @@ def at_precision(tree: T, dtype: DTypeLike) -> T:
     """Convert a model or a part to a dtype, drawing on the digits that are stored beside its arrays."""
 
     def convert(node: Any) -> Any:
+        if isinstance(node, LargeTable):
+            return node
         return node.astype(dtype) if isinstance(node, Probabilities) else parameters.cast(node, dtype)
 
-    return jax.tree.map(convert, tree, is_leaf=_is_stored_number)
+    return jax.tree.map(
+        convert, tree, is_leaf=lambda node: isinstance(node, Probabilities | Reals | LargeTable)
+    )
 
 
 def on_host(tree: T) -> T:

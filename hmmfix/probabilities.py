@@ -19,6 +19,7 @@ SUM_TOLERANCE = 2e-5
 # A finite logit stands for a structural zero, because -inf turns to NaN in differences and products.
 ZERO_LOGIT = -1e9
 _UNDERFLOWS_FLOAT64 = 1e-300
+_FLOAT32_SLACK = 2e-7
 
 
 class Role(IntEnum):
@@ -156,3 +157,45 @@ class Probabilities(NamedTuple):
             raise ValueError(f"log_{name} must be shaped like {name}, and 0 except for entries under 1e-300")
         tail = np.where(logs < 0, logs, table.tail).astype(table.tail.dtype)
         return table._replace(tail=parameters.store(tail))
+
+
+class LargeTable(NamedTuple):
+    """Distributions too many to convert as a whole: `at_precision` leaves them, and a step takes its own.
+
+    Given in float32 they have no further digits, and so no `tail`.
+    """
+
+    values: Array
+    tail: Array | None
+
+    @classmethod
+    def of(cls, name: str, given: Any) -> "LargeTable":
+        """Check and store distributions that have passed `parameters.as_real`."""
+        if not is_traced(given) and given.dtype == np.float32:
+            is_exact = abs(given.sum(-1, dtype=np.float64) - 1).max() < _FLOAT32_SLACK
+            if is_exact and given.min() >= 0 and np.min(given, where=given > 0, initial=1) >= TINY:
+                return cls(parameters.store(given), None)
+        return cls(*Probabilities.of(name, given))
+
+    def take(self, index: Any) -> "LargeTable":
+        return jax.tree.map(lambda array: jnp.asarray(array)[index], self)
+
+    def table(self, dtype: DTypeLike) -> Probabilities:
+        """Convert to at least this precision. Any entries may have been taken, so no row is renormalised."""
+        values = jnp.asarray(self.values, jnp.promote_types(dtype, self.values.dtype))
+        return Probabilities(
+            values, jnp.zeros_like(values) if self.tail is None else self.tail.astype(values.dtype)
+        )
+
+    def linear(self, dtype: DTypeLike) -> Array:
+        return (self.values if self.tail is None else self.table(dtype).linear()).astype(dtype)
+
+    def logs(self, dtype: DTypeLike) -> Array:
+        return (
+            parameters.safe_log(self.linear(dtype))
+            if self.tail is None
+            else self.table(dtype).logs().astype(dtype)
+        )
+
+    def to_layout(self, name: str) -> dict[str, np.ndarray]:
+        return {name: np.asarray(self.values)} if self.tail is None else Probabilities(*self).to_layout(name)

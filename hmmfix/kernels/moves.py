@@ -1,6 +1,7 @@
 """A transition in the numbers of a semiring: all that the recursions ask of it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -22,6 +23,10 @@ class Moves(ABC):
     end: Float[Array, " d"] | None = None
     # If there are few, the states from which each is entered, in rising order, and the moves' weights.
     ways_in: tuple[Int[Array, "d k"], Float[Array, "d k"]] | None = None
+
+    # If `forward` reaches only the states that can emit the next symbol: that symbol's law, `[rows, V]`, from
+    # a step's number and its filtered probabilities, `[rows, d]`.
+    next_symbols: Callable[[StepNumber, Array], Array] | None = None
 
     def __init__(self, semiring: Semiring) -> None:
         self.semiring = semiring

@@ -84,6 +84,13 @@ def write(path: storage.PathLike, key: str, state: State) -> None:
     storage.write(path, _KIND, _VERSION, arrays, {"key": key, "state": fields})
 
 
+def foreign(path: storage.PathLike) -> ValueError:
+    return ValueError(
+        f"{path} is the checkpoint of a fit to other data or with other settings: "
+        "remove it, or name another file"
+    )
+
+
 def read(path: storage.PathLike, key: str, problem: Problem) -> tuple[State, np.ndarray | None]:
     """Return the state to go on from. For a file of version 1, return its candidates as starts instead."""
     if not Path(path).exists():
@@ -91,10 +98,7 @@ def read(path: storage.PathLike, key: str, problem: Problem) -> tuple[State, np.
     arrays, header = storage.read(path, _KIND, _VERSION)
     fields, is_version_1 = header["state"], "theta" in arrays
     if not (_fits_the_data(problem, arrays, fields) if is_version_1 else header["key"] == key):
-        raise ValueError(
-            f"{path} is the checkpoint of a fit to other data or with other settings: "
-            "remove it, or name another file"
-        )
+        raise foreign(path)
     if is_version_1:
         return State(), np.vstack([arrays[name] for name in ("theta", "held_out_theta") if name in arrays])
     for name in _SETS:

@@ -1,6 +1,6 @@
 """Choosing the number of states."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from hmmfix.data.batch import Batch
 from hmmfix.engine import total_log_likelihood
-from hmmfix.learn.fitting import solve
-from hmmfix.learn.problem import Problem
+from hmmfix.learn.fitting import prepare, solve
+from hmmfix.learn.progress import reporting_steadily
 from hmmfix.learn.result import Fit
 from hmmfix.learn.settings import Settings
 
@@ -71,16 +71,13 @@ def choose_states(
         raise ValueError("candidates is empty: pass numbers of states, such as range(1, 6)")
     rows, fits = [], []
     for settings in map(_naming_its_states, everything):
-        fit = solve(Problem(obs, lengths, settings))
+        fit = _solved(obs, lengths, settings)[1]
         status, held_out = fit.status, None
         if criterion == "held-out" and status != "interrupted":
-            problem = Problem(obs, lengths, settings, _four_fifths)
-            trained = solve(problem)
+            whole, trained = _solved(obs, lengths, settings, _four_fifths)
             if not (unseen := fit.num_observations - trained.num_observations):
                 raise ValueError("there are too few observations to hold any out")
-            held_out = (
-                trained.log_likelihood - total_log_likelihood(trained.model, problem.whole_batch)
-            ) / unseen
+            held_out = (trained.log_likelihood - total_log_likelihood(trained.model, whole)) / unseen
             status = trained.status if trained.status == "interrupted" else status
         fits.append(fit)
         rows.append(
@@ -102,6 +99,15 @@ def choose_states(
         return row.status == "interrupted", row.status == "collapsed", score or 0.0
 
     return Choice(tuple(rows), tuple(fits), fits[rows.index(min(rows, key=badness))])
+
+
+def _solved(
+    obs: Any, lengths: Any, settings: Settings, restrict: Callable[[Batch], Batch] | None = None
+) -> tuple[Batch, Fit]:
+    """Return all the observations, and the fit to those that `restrict` keeps."""
+    with reporting_steadily(settings) as steady:
+        problem = prepare(obs, lengths, steady, restrict)
+        return problem.whole_batch, solve(problem)
 
 
 def _naming_its_states(settings: Settings) -> Settings:

@@ -6,13 +6,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hmmfix.alphabet import Alphabet
+from hmmfix.data.batch import Batch
 from hmmfix.emissions.naming import Asked
 from hmmfix.learn import tuning
 from hmmfix.learn.baum_welch import baum_welch, verify
 from hmmfix.learn.budget import Budget
+from hmmfix.learn.cloned.running import fit_cloned
+from hmmfix.learn.cloned.text import Text
 from hmmfix.learn.durations import fit_durations
 from hmmfix.learn.objectives import Exact
 from hmmfix.learn.problem import Problem
+from hmmfix.learn.progress import reporting_steadily
 from hmmfix.learn.result import Fit, conclude
 from hmmfix.learn.runner import Run
 from hmmfix.learn.search import race, split_and_merge
@@ -77,7 +81,8 @@ def fit(
         shared: What all states of a regression have in common: "intercept", a covariate's name, "lag1",
             "lags", "covariates", or "spread" (the variance, or the negative binomial's size).
         transition_covariates: What the transitions depend on. Row t drives the move into step t.
-        structure: The kind of transition: "dense" (the default), "banded" or "left-to-right".
+        structure: The kind of transition: "dense" (the default), "banded", "left-to-right", or
+            "cloned", for text with thousands of states.
         durations: The law of how long a visit to a state lasts: "negative-binomial" or "free". By default
             it is geometric, as in any Markov chain.
         start: The one model to begin from. It sets the family and the order of states; its zeros stay.
@@ -99,14 +104,27 @@ def fit(
         max_iterations: The most updates of any one start in a phase.
         tolerance: The gain, in nats an observation, under which a fit has converged.
         checkpoint: A file in which the fit is kept as it goes, and from which it resumes.
-        progress: Called with a description, the work done, and the most work there can be.
+        progress: Called with a description, the work done, and the most work there can be; at least every
+            few seconds, so during a long step from another thread.
     """
     options = dict(locals())
     del options["obs"], options["lengths"]
-    return solve(Problem(obs, lengths, Settings(**options)))
+    with reporting_steadily(Settings(**options)) as settings:
+        return solve(prepare(obs, lengths, settings))
 
 
-def solve(problem: Problem) -> Fit:
+def prepare(
+    obs: Any, lengths: Any, settings: Settings, restrict: Callable[[Batch], Batch] | None = None
+) -> Problem | Text:
+    """Read and check what a fit is given."""
+    if not settings.finds_clones:
+        return Problem(obs, lengths, settings, restrict)
+    return Text(obs, lengths, settings, restrict)
+
+
+def solve(problem: Problem | Text) -> Fit:
+    if isinstance(problem, Text):
+        return fit_cloned(problem)
     if problem.settings.adds_durations:
         return fit_durations(problem, solve)
     run, budget = Run(problem), Budget(problem)

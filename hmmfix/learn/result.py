@@ -37,6 +37,7 @@ class Fit:
 
     `params` holds a custom fit's parameters. After an unrolled fit, `layered_model` is what the layers alone
     reached, and `layered_gap` is how many nats its exact log-likelihood lies under `log_likelihood`.
+    A cloned fit takes a fixed number of updates, and is then "completed".
     """
 
     model: HMM
@@ -60,7 +61,9 @@ class Fit:
     def summary(self, level: float = 0.95) -> Summary:
         """Return the estimates in natural units, with standard errors and intervals at this level."""
         if self._uncertainty is None:
-            raise ValueError("only a fit that hmmfix made has a summary")
+            raise ValueError(
+                "only a fit that hmmfix made has a summary, and a cloned one has too many parameters"
+            )
         return self._uncertainty.summary(level, self._heading())
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """The options of a fit, and their checks. An option that cannot apply is an error."""
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 METHODS = ("auto", "em", "stepwise", "gradient", "unrolled")
 DURATIONS = ("negative-binomial", "free")
-MOST_STATES = 8192
+MOST_STATES, MOST_CLONED_STATES = 8192, 131072
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,10 @@ class Settings:
         for name in ("starts", "components", "trials", "layers", "max_iterations", "lags"):
             if (value := getattr(self, name)) is not None:
                 require_whole(name, value, name != "lags")
+        if self.finds_clones:
+            self._check_cloned()
         # A start with structure needs no d x d array.
-        if not isinstance(self.start, HMM) or self.start.dynamics.has_one_matrix:
+        elif not isinstance(self.start, HMM) or self.start.dynamics.has_one_matrix:
             self._check_size()
         if not self.tolerance >= 0:
             raise ValueError(f"tolerance is {self.tolerance}, but it cannot be negative")
@@ -126,11 +128,40 @@ class Settings:
         unset = dict.fromkeys((*settled, "trials"))
         return replace(self, start=model, emission="auto", shared=(), **unset)  # type: ignore[arg-type]
 
+    @property
+    def finds_clones(self) -> bool:
+        """Whether the fit lays out a cloned model by itself. A cloned `start` is fitted like any other."""
+        return self.structure == "cloned" and self.start is None
+
+    def _check_cloned(self) -> None:
+        if self.num_states > MOST_CLONED_STATES:
+            raise ValueError(
+                f"num_states is {self.num_states:,}, but a cloned fit takes at most {MOST_CLONED_STATES:,}"
+            )
+        free = (
+            "num_states seed structure validation alphabet unknown polish max_iterations checkpoint progress"
+        )
+        alike = {
+            "emission": ["categorical", ["categorical"]],
+            "method": ["stepwise"],
+            "starts": [1],
+            "lags": [0],
+        }
+        for option in fields(self):
+            given = getattr(self, option.name)
+            is_plain = isinstance(given, str | int | float | list | tuple)
+            allowed = [option.default, [], *alike.get(option.name, [])]
+            if not (given is None or option.name in free.split() or (is_plain and given in allowed)):
+                raise ValueError(
+                    f'structure="cloned" fits one column of symbols by stepwise EM from its own start, '
+                    f"so this `{option.name}` cannot apply"
+                )
+
     def _check_size(self) -> None:
         if self.num_states > MOST_STATES:
             raise ValueError(
                 f"num_states is {self.num_states:,}, but fit takes at most {MOST_STATES:,}: use fewer, "
-                "or train a larger model with hf.em_step"
+                'structure="cloned" for text, or train a larger model with hf.em_step'
             )
         memory.require(400 * self.num_states**2, f"fitting {self.num_states:,} states", "use fewer states")
 

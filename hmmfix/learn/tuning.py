@@ -151,3 +151,4 @@ CLONED_SAMPLE = 1 << 22  # The most symbols that the start and the prior look at
 ALONE_SHARE = 0.4  # Of the groups of a clustered alphabet, this share hold one common symbol each.
 UNSEEN_COUNT = 0.02  # Added to each symbol and, on average, to each pair of groups. Reasoned.
 CLONED_MEMORY = 1.5
+LAST_HANDICAP = 0.5
