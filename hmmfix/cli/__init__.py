@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from . import cache, decode, demo, explain, fit, gpt, predict, probe, sample, score, show
+from . import cache, check, decode, demo, explain, fit, forecast, gpt, predict, probe, sample, score, show
 from .output import note
 
 # Plain help is quicker to print, and leaves square brackets alone.
@@ -76,7 +76,9 @@ for _command in (
     fit.fit,
     score.score,
     decode.decode,
+    check.check,
     predict.predict,
+    forecast.forecast,
     explain.explain,
     sample.sample,
     show.show,

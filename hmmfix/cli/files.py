@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hmmfix.io.reading import RECORDS
+from hmmfix.safe_text import flag
 
 from .output import counted, note
 
@@ -97,6 +98,15 @@ def pick_sequence(data: Dataset, name: str | None) -> int:
     if (count := data.names.count(name)) > 1:
         raise ValueError(f"{count} sequences in {data.source} are named {name!r}: rename them")
     return data.names.index(name)
+
+
+def continued_sequence(data: Dataset, name: str | None) -> int:
+    """Return the index of the sequence to go on from, which must be named if there are several."""
+    if name is None and len(data.lengths) > 1:
+        raise ValueError(
+            f"{data.source} has several sequences: name one, as in {flag('--sequence', data.names[0])}"
+        )
+    return pick_sequence(data, name)
 
 
 def impossible_step(model: HMM, data: Dataset, matched: Matched, index: int) -> str:

@@ -81,6 +81,9 @@ def _print_report(fitted: Fit, choice: Choice | None, model: HMM, data: Dataset)
     layers = [] if fitted.layered_gap is None else [("layers alone", f"{fitted.layered_gap:.2f} nats lower")]
     print_rows([*likelihood, *layers, ("BIC", f"{fitted.bic:.2f}"), ("status", status)])
     print()
+    if model.emission.regressors.width or model.dynamics.regressors.width:
+        print(model)  # No one law or dwell time describes a state.
+        return
     print_states(model, [column.name for column in data.columns], most=_MOST_STATES_LISTED)
     if (others := model.num_states - _MOST_STATES_LISTED) > 0:
         print(f"and {others} more, which `hmmfix show` lists")

@@ -20,6 +20,9 @@ Data = Annotated[
     ),
 ]
 Model = Annotated[Path, Argument(help="A model file: safetensors from `fit`, or JSON written by hand.")]
+Covariates = Annotated[
+    Path | None, Option(help="A table of the model's covariates, with a row for each step to come.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="The same seed gives the same result.")]
 Encoding = Annotated[str | None, Option(help="The encoding of text files, if not UTF-8.")]

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from hmmfix.io.reading import Reading
-from hmmfix.safe_text import flag, visible
+from hmmfix.safe_text import visible
 
-from .files import pick_sequence, read_with_model
+from .files import continued_sequence, read_with_model
 from .options import Json, Model, UnknownAsMissing, with_reading_flags
 from .output import mean_and_spread, print_json, print_rows
 
@@ -66,15 +66,12 @@ def predict(
         past = read_typed(hmm, reading, text, unknown_as_missing)
     elif data and text is None:
         hmm, dataset, matched = read_with_model(model, data, reading, unknown_as_missing)
-        if sequence is None and len(dataset.lengths) > 1:
-            raise ValueError(
-                f"{dataset.source} has several sequences: name one, as in "
-                f"{flag('--sequence', dataset.names[0])}"
-            )
-        index, reading = pick_sequence(dataset, sequence), dataset.reading
+        index, reading = continued_sequence(dataset, sequence), dataset.reading
         past = matched.values[slice(*dataset.bounds[index : index + 2])]
     else:
         raise ValueError("give the past either as --text or as a data file")
+    if hmm.emission.regressors.width or hmm.dynamics.regressors.width:
+        raise ValueError("this model has covariates or lags: use `hmmfix forecast`, with the past as a file")
     if (moves := hmm.dynamics.num_moves) and len(past) > moves:
         raise ValueError(f"the model has no transition after step {moves}")
     state = streamed(hmm, past)

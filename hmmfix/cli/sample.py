@@ -2,40 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from .files import check_outputs
-from .options import Json, Model, Seed, UnknownAsMissing
+from .options import Covariates, Json, Model, Seed, UnknownAsMissing
 from .output import print_json
 
 if TYPE_CHECKING:
+    from hmmfix.io.column import Column
     from hmmfix.io.dataset import Dataset
     from hmmfix.io.reading import Reading
     from hmmfix.model import HMM
 
 _FASTA_WIDTH = 70
+_LENGTH = 200
 
 
-def _as_dataset(model: HMM, reading: Reading, observations: Any) -> Dataset:
+def _as_dataset(model: HMM, reading: Reading, observations: Any, covariates: Sequence[Column]) -> Dataset:
     import numpy as np
 
     from hmmfix.io.column import Column
     from hmmfix.io.dataset import Dataset
-    from hmmfix.io.summary import profiles
+    from hmmfix.io.summary import column_names
 
     count, length = observations.shape[:2]
     columns = []
     by_column = np.asarray(observations).reshape(count * length, -1).T
     families = model.emission.by_column()
-    for profile, family, values in zip(profiles(model, reading.columns), families, by_column, strict=True):
+    for name, family, values in zip(column_names(model, reading.columns), families, by_column, strict=True):
         values = values.astype(np.int64) if family.is_discrete else values
-        columns.append(Column(profile.name, values, family.alphabet))
+        columns.append(Column(name, values, family.alphabet))
     names = [f"sample{index + 1}" for index in range(count)]
-    return Dataset("the sample", tuple(columns), np.full(count, length), names, reading)
+    beside = tuple(column._replace(values=np.tile(column.values, count)) for column in covariates)
+    return Dataset("the sample", tuple(columns), np.full(count, length), names, reading, beside=beside)
 
 
 def _as_text(data: Dataset, as_fasta: bool) -> Iterator[str]:
@@ -56,7 +59,10 @@ def _as_text(data: Dataset, as_fasta: bool) -> Iterator[str]:
 
 def sample(
     model: Model,
-    length: Annotated[int, Option(min=1, help="Steps in each sequence.")] = 200,
+    length: Annotated[
+        int | None, Option(min=1, help=f"Steps in each sequence: {_LENGTH}, or the rows of --covariates.")
+    ] = None,
+    covariates: Covariates = None,
     count: Annotated[int, Option(min=1, help="How many sequences.")] = 1,
     text: Annotated[str | None, Option("--text", "--prompt", help="Draw what follows this.")] = None,
     states: Annotated[bool, Option("--states", help="Write a table that has the hidden states too.")] = False,
@@ -70,13 +76,14 @@ def sample(
 
     import hmmfix as hf
     from hmmfix.io.model_file import load_with_reading
+    from hmmfix.io.read.for_model import read_covariates
     from hmmfix.io.read.formats import format_named_by
     from hmmfix.io.read.typed import read_typed
     from hmmfix.io.reading import RECORDS, TRACKS
     from hmmfix.io.source import suffix_of
     from hmmfix.io.write import writers
 
-    check_outputs([model], output)
+    check_outputs([model, covariates], output)
     named = None if output is None else format_named_by(output)
     if named not in (None, "fasta") and suffix_of(output or "") not in writers.TABLES:
         raise ValueError(
@@ -84,9 +91,15 @@ def sample(
         )
     hmm, reading = load_with_reading(model)
     prompt = read_typed(hmm, reading, text, unknown_as_missing) if text else None
-    drawn = hf.sample(seed, hmm, length, count, prompt=prompt)
-    data, path = _as_dataset(hmm, reading, drawn.observations), np.asarray(drawn.states)
-    is_table = states or named == "table" or reading.format in ("table", *TRACKS) or len(data.columns) > 1
+    ahead = read_covariates(hmm, covariates, reading, length)
+    drawn = hf.sample(seed, hmm, ahead.steps or _LENGTH, count, prompt=prompt, **ahead.coded)
+    data, path = _as_dataset(hmm, reading, drawn.observations, ahead.columns), np.asarray(drawn.states)
+    is_table = (
+        states
+        or named == "table"
+        or reading.format in ("table", *TRACKS)
+        or len(data.columns + data.beside) > 1
+    )
     if named == "fasta" and (is_table or data.alphabet is None or not data.alphabet.is_characters):
         raise ValueError(f"cannot write this sample as FASTA: end the name {output} in .csv")
     if as_json:

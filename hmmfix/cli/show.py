@@ -46,7 +46,7 @@ def print_states(
     """Print the long-run share, mean length of a visit and emissions of each state, or the `most` busiest."""
     from hmmfix.io.summary import profiles
 
-    columns = {"state": [str(state) for state in range(model.num_states)]}
+    columns = {"state": [visible(str(state)) for state in model.state_names or range(model.num_states)]}
     long_run = _long_run(model)
     if "stationary" in long_run:
         columns["long-run share"] = [f"{share:.3f}" for share in long_run["stationary"]]

@@ -86,11 +86,11 @@ def match_covariates(columns: Sequence[Column], model: HMM, place: Place) -> dic
     return found
 
 
-def require_no_gaps(of_transition: Sequence[Column], place: Place) -> None:
-    for column in of_transition:
+def require_no_gaps(covariates: Sequence[Column], place: Place) -> None:
+    for column in covariates:
         if (gaps := column.missing()).any():
             raise ValueError(
-                f"{place(int(gaps.argmax()))}: {column.name!r} is missing, but every move needs it"
+                f"{place(int(gaps.argmax()))}: {column.name!r} is missing, but the step cannot do without it"
             )
 
 

@@ -20,12 +20,19 @@ class Profile(NamedTuple):
 
 
 def profiles(model: HMM, names: Sequence[str] | None = None) -> list[Profile]:
-    """Describe each column of an observation."""
-    found = list(_profiles(model.emission))
-    names = names or model.emission.names
-    if names is None or len(names) != len(found):
-        names = [f"column{index + 1}" if len(found) > 1 else each.name for index, each in enumerate(found)]
-    return [each._replace(name=name) for each, name in zip(found, names, strict=True)]
+    """Describe each column of an observation, unless its law depends on covariates."""
+    pairs = zip(_profiles(model.emission), column_names(model, names), strict=False)
+    return [each._replace(name=name) for each, name in pairs]
+
+
+def column_names(model: HMM, names: Sequence[str] | None = None) -> Sequence[str]:
+    """Return the names that a file gave the columns, or else the model's own, or else plain ones."""
+    families, names = model.emission.by_column(), names or model.emission.names
+    if names is not None and len(names) == len(families):
+        return names
+    if len(families) > 1:
+        return [f"column{index + 1}" for index in range(len(families))]
+    return ["symbol" if families[0].as_categorical() else "value"]
 
 
 def _profiles(emission: Emission) -> Iterator[Profile]:

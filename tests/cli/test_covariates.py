@@ -1,5 +1,7 @@
 """Covariates, lags, labels, starts and priors by column name give what the library gives."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -70,3 +72,47 @@ def test_a_start_keeps_its_order_and_its_frozen_parts(hmmfix):
     assert report["log_likelihood"] == pytest.approx(expected.log_likelihood, abs=1e-4)
     assert hf.load("m.json").emission.means.tolist() == [7, 0]
     hmmfix("fit t.csv --column y --start start.json -o start.json", fails="is an input")
+
+
+LINES = hf.HMM(
+    [0.5, 0.5],
+    hf.LogisticTransition([[0, -2], [-1, 0]], [[[0], [1]], [[-1], [0]]], covariates=["z"]),
+    hf.GaussianRegression([0.0, 5.0], [[1.0], [-2.0]], [1.0, 4.0], covariates=["x"]),
+)
+
+
+@pytest.mark.slow
+def test_a_sample_with_covariates_reads_back_and_its_residuals_are_normal(hmmfix):
+    hf.save("m.json", LINES)
+    pd.DataFrame(RNG.normal(size=(2000, 2)), columns=["z", "x"]).to_csv("given.csv", index=False)
+    hmmfix("sample m.json", fails="pass --covariates FILE, with x, z")
+    hmmfix("sample m.json --covariates given.csv --length 3000", fails="for 2,000 steps, not 3,000")
+    hmmfix("sample m.json --covariates given.csv -o s.csv")
+    plots = "--plot r.png --plot-laws l.png --plot-transitions t.png"
+    found = hmmfix(f"check m.json s.csv -o r.csv {plots} --json")["value"]
+    assert found == pytest.approx({"mean": 0, "deviation": 1, "autocorrelation": 0}, abs=0.08)
+    table = pd.read_csv("r.csv")
+    expected = hf.residuals(LINES, table.value, covariates=table, transition_covariates=table)
+    np.testing.assert_allclose(table.residual_value, expected, atol=1e-6)
+    assert all(Path(f"{name}.png").stat().st_size > 5000 for name in "rlt")
+
+
+@pytest.mark.slow
+def test_a_forecast_follows_the_covariates_to_come(hmmfix):
+    hf.save("m.json", LINES)
+    Path("past.csv").write_text("y,x,z\n60,-30,0\n")  # Only state 1 could have given this.
+    Path("future.csv").write_text("z,x\n-1,2\n0,0\n")
+    found = hmmfix("forecast m.json past.csv --covariates future.csv --quantiles 0.5 --json")
+    # The odds of leaving state 1 are exp(-1 + 1).
+    assert found["step"] == [1, 2] and found["probability_0"][0] == pytest.approx(0.5)
+    assert found["mean"][0] == pytest.approx((2 + 1) / 2)
+    assert found["deviation"][0] == pytest.approx(np.sqrt((1 + 4) / 2 + 0.5**2))
+    assert found["quantile_0.5"][0] == pytest.approx(5 / 3)
+    hmmfix("predict m.json past.csv", fails="hmmfix forecast")
+
+
+def test_a_forecast_of_symbols_names_the_likeliest(hmmfix):
+    hf.save("m.json", hf.HMM([1, 0], [[0, 1], [1, 0]], hf.Categorical([[0.9, 0.1], [0.2, 0.8]], "ab")))
+    Path("t.txt").write_text("aba")
+    found = hmmfix("forecast m.json t.txt --steps 2 --json")
+    assert found["likeliest"] == ["b", "a"] and found["its_probability"] == pytest.approx([0.8, 0.9])

@@ -2,12 +2,18 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from hmmfix.alphabet import Alphabet
+from hmmfix.io.column import Column
 from hmmfix.io.dataset import Dataset
+from hmmfix.io.matching import match_covariates, require_no_gaps
 from hmmfix.io.read.formats import Paths, read_data
 from hmmfix.io.reading import RECORDS, Kind, Molecule, Reading
 from hmmfix.model import HMM
+from hmmfix.storage import PathLike
 
 
 def implied_reading(model: HMM) -> Reading:
@@ -44,6 +50,36 @@ def covariate_columns(model: HMM) -> tuple[tuple[str, Kind], ...]:
         levels = regressors.levels or [()] * len(names)
         found += [(name, "labels" if each else "numbers") for name, each in zip(names, levels, strict=True)]
     return tuple(found)
+
+
+class Ahead(NamedTuple):
+    """The covariates of steps that are yet to be observed: as read, and as the verbs take them."""
+
+    steps: int | None
+    columns: tuple[Column, ...]
+    coded: dict[str, np.ndarray]
+
+
+def read_covariates(model: HMM, path: PathLike | None, remembered: Reading, steps: int | None) -> Ahead:
+    """Read a table of a model's covariates alone: all its rows, or the first `steps`."""
+    wanted = covariate_columns(model)
+    if not (kinds := dict(wanted)):
+        if path is not None:
+            raise ValueError("this model has no covariates, so leave out --covariates")
+        return Ahead(steps, (), {})
+    if path is None:
+        raise ValueError(f"pass --covariates FILE, with {', '.join(kinds)} for each step to come")
+    spelling = {name: getattr(remembered, name) for name in ("encoding", "decimal", "missing")}
+    data = read_data(path, Reading("table", columns=tuple(kinds), **spelling), kinds=list(kinds.values()))
+    if (steps := steps or data.num_steps) > data.num_steps:
+        raise ValueError(f"{data.source} has covariates for {data.num_steps:,} steps, not {steps:,}")
+    found = {
+        name: Column(name, c.values[:steps], c.alphabet) for name, c in zip(kinds, data.columns, strict=True)
+    }
+    require_no_gaps(list(found.values()), data.place)
+    return Ahead(
+        steps, tuple(found.values()), match_covariates([found[name] for name, _ in wanted], model, data.place)
+    )
 
 
 def read_for(model: HMM, path: Paths, reading: Reading, remembered: Reading) -> Dataset:

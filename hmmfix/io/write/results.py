@@ -73,8 +73,8 @@ def by_segment(
 
 def of_sample(data: Dataset, states: np.ndarray | None) -> Iterator[dict[str, Any]]:
     """Yield drawn sequences as a table that the model's own reading settings read back."""
-    table, reading = {column.name: _as_cells(column) for column in data.columns}, data.reading
-    for column in data.columns:
+    table, reading = {column.name: _as_cells(column) for column in data.columns + data.beside}, data.reading
+    for column in data.columns + data.beside:
         if reading.decimal == "," and column.values.dtype.kind == "f":
             table[column.name] = pc.replace_substring(table[column.name].cast(pa.string()), ".", ",")
     sequence = np.repeat(np.arange(len(data.lengths)), data.lengths)
