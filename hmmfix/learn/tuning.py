@@ -129,26 +129,27 @@ def epochs(states: int) -> float:
     return min(max(states / 8, 12), 40)
 
 
-# Cloned models. Ninth: fitted to the first eight tenths of Shakespeare and scored on the ninth.
+# Cloned models. Ninth: fitted to parts of Shakespeare's first eight tenths, and scored on the ninth.
 CLONED_UPDATES = 200
-CLONED_STREAMS = 4096  # At most; a mini-batch is a few steps of each stream.
+CLONED_STREAMS = 4096  # At most; a mini-batch is a few steps of each stream. Timed on two cores.
 CLONED_STEPS, CLONED_LOOKAHEAD = 24, 4
 CLONED_BATCHES_A_PASS = 8  # A short text gets fewer streams.
-CLONED_FIRST_WEIGHT = 0.7
-DRAWN_A_MOVE = 1.0  # The prior's worth in symbols, for each move between a state and the clones of a group.
-MOST_DRAWN = 0.75  # The largest share of a mini-batch that is drawn from the prior.
-CLONED_HANDICAP = 0.0
-MOVE_SMOOTHING, CLUSTER_SMOOTHING = 0.5, 5.0  # Counts that a clone borrows from its group.
-LEAST_MOVE = 1e-10  # Reasoned: above 1e-11, the engine needs no guard against underflow.
-LEAST_PAIR_COUNT = 4  # A rarer pair of groups gets no block of its own.
-LEAST_CONTEXT_COUNT = 4
-MOST_OWN_GROUPS = 256  # Reasoned: a larger alphabet is clustered.
-CLONE_EXPONENT, WIDTH_SHARE = 0.5, 0.75
+# A mini-batch's weight in the running counts falls from the first to that of an average over a few passes.
+CLONED_FIRST_WEIGHT, CLONED_MOST_WEIGHT, CLONED_MEMORY = 2.0, 0.7, 1.5
+DRAWN_A_MOVE = 1.0  # The prior's worth in symbols, for each move from a state to the clones of one group.
+MOST_DRAWN = 0.7  # The largest share of a mini-batch that is drawn from the prior.
+CLONED_HANDICAP, LAST_HANDICAP = 1.0, 0.5  # Its spread at first; and at last, times the share that is drawn.
+MOVE_SMOOTHING, CLUSTER_SMOOTHING = 0.5, 15.0  # The counts that a clone borrows from its group.
+CLONE_EXPONENT, WIDTH_SHARE = 0.5, 0.65  # Reasoned, and the width timed on two cores.
+
+# Cloned models. Reasoned.
+LEAST_MOVE = 1e-10  # Above 1e-11, the engine needs no guard against underflow.
+LEAST_PAIR_COUNT = 4  # A rarer pair of groups gets no block of its own,
+LEAST_CONTEXT_COUNT = 4  # and a rarer context is not told from a shorter one.
+MOST_OWN_GROUPS = 256  # A larger alphabet is clustered,
+ALONE_SHARE = 0.4  # and this share of its groups hold one common symbol each.
 DISTINCT_GRAMS = 0.42  # The prior's order is the least at which this share of the n-grams are distinct,
 ORDERS = (3, 12)  # within these bounds.
-UNKNOWN_SHARE = 0.7  # Of the symbols seen once, this share stands in for those never seen. Reasoned.
-CLONED_SAMPLE = 1 << 22  # The most symbols that the start and the prior look at. Reasoned, for memory.
-ALONE_SHARE = 0.4  # Of the groups of a clustered alphabet, this share hold one common symbol each.
-UNSEEN_COUNT = 0.02  # Added to each symbol and, on average, to each pair of groups. Reasoned.
-CLONED_MEMORY = 1.5
-LAST_HANDICAP = 0.5
+UNSEEN_COUNT = 0.02  # Added to each symbol and, on average, to each pair of groups.
+UNKNOWN_SHARE = 0.7  # Of the symbols seen once, this share stands in for those never seen.
+CLONED_SAMPLE = 1 << 22  # The most symbols that the start and the prior look at, which bounds their memory.

@@ -38,11 +38,20 @@ def _cluster(rng: np.random.Generator, counts: sparse.csr_array, most: int) -> n
     """Spherical k-means on the roots of each row's shares, which is k-means by Hellinger's distance."""
     weights, rows = counts.sum(1), np.arange(counts.shape[0])
     points, count = (sparse.diags_array(1 / weights) @ counts).sqrt(), min(most, len(rows))
-    centres = points[
-        rng.choice(len(rows), count, replace=False, p=weights / weights.sum(dtype=float))
-    ].toarray()
+    centres = _seeds(rng, points, weights, count)
     for _ in range(_ROUNDS):
         nearest = (points @ centres.T).argmax(1)
         centres = (sparse.csr_array((weights, (nearest, rows)), (count, len(rows))) @ points).toarray()
         centres /= np.linalg.norm(centres, axis=1, keepdims=True) + 1e-9
     return nearest
+
+
+def _seeds(rng: np.random.Generator, points: sparse.csr_array, weights: np.ndarray, count: int) -> np.ndarray:
+    """Draw centres as k-means++ does, so that few are alike."""
+    centres, distances = np.zeros((count, points.shape[1]), np.float32), np.ones(len(weights))
+    for centre in centres:
+        odds = (weights * distances.clip(1e-6)).cumsum()
+        own = slice(*points.indptr[np.searchsorted(odds, rng.random() * odds[-1]) :][:2])
+        centre[points.indices[own]] = points.data[own]
+        distances = np.minimum(distances, 1 - points @ centre)
+    return centres

@@ -80,9 +80,8 @@ class Training:
         drawn = min(worth / (worth + len(text)), tuning.MOST_DRAWN)
         wanted = round_up(1 + len(text) // (tuning.CLONED_BATCHES_A_PASS * tuning.CLONED_STEPS), 1)
         self.rows = int(np.clip(wanted, 32, tuning.CLONED_STREAMS)) // _SHARDS
-        self.read = self.rows - int(
-            drawn * self.rows
-        )  # Of a shard's streams, those that run through the text.
+        # Of a shard's streams, those that run through the text.
+        self.read = self.rows - int(drawn * self.rows)
         self.a_pass = len(text) / (_SHARDS * self.read * tuning.CLONED_STEPS)
         self.updates = int(min(max(tuning.CLONED_UPDATES, 3 * self.a_pass), most or np.inf))
 
@@ -119,9 +118,8 @@ class Training:
         """Take an update, which uses up the arguments' memory. Also return the loss on the text before it."""
         length, left, device = tuning.CLONED_STEPS, 1 - number / self.updates, jax.default_device.value
         # The last weights average over a few passes, which is all that the text has to tell.
-        weight = min(
-            max(tuning.CLONED_FIRST_WEIGHT * left**1.5, 1 / (tuning.CLONED_MEMORY * self.a_pass)), 0.7
-        )
+        weight = max(tuning.CLONED_FIRST_WEIGHT * left**1.5, 1 / (tuning.CLONED_MEMORY * self.a_pass))
+        weight = min(weight, tuning.CLONED_MOST_WEIGHT)
         worth = weight * len(self.text) / (_SHARDS * self.rows * length)
 
         def advance(index: int, shard: Shard) -> tuple[Shard, float]:
@@ -132,7 +130,8 @@ class Training:
             drawn = np.vstack([shard.ahead, drawn])
             symbols = np.hstack([self._with_unknowns(rng, self.text.take(places, mode="wrap")), drawn])
             # Like dropout, this lets a clone learn from steps that a like one would have had to itself.
-            spread = tuning.CLONED_HANDICAP * (left + tuning.LAST_HANDICAP * (1 - left))
+            last = tuning.LAST_HANDICAP * (1 - self.read / self.rows)
+            spread = last + (tuning.CLONED_HANDICAP - last) * left
             handicaps = np.exp(spread * rng.standard_normal(shard.beliefs.shape, np.float32) - spread**2 / 2)
             given = (Steps.of(self.design, symbols, length), shard.beliefs, handicaps)
             with jax.default_device(device), backend.eagerly():
