@@ -44,7 +44,10 @@ class Regressors(NamedTuple):
         """Name all the regressors, as "lag1" or "lag1.price" and then the covariates."""
         numbered = [f"y{number + 1}" for number in range(self.lagged_columns)]
         endings = [f".{name}" for name in self.lagged_names or numbered]
-        endings = [""] if len(endings) == 1 and not any(self.lagged_symbols) else endings
+        if len(self.lagged_symbols) == 1:  # A lone column needs no name, as in "lag1=rain".
+            endings = [f"={ending.partition('=')[2] or number + 1}" for number, ending in enumerate(endings)]
+        elif len(endings) == 1:
+            endings = [""]
         lagged = (f"lag{lag + 1}{ending}" for lag in range(self.lags) for ending in endings)
         return (*lagged, *self.covariate_labels(stem))
 

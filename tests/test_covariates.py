@@ -70,7 +70,9 @@ def test_long_sequences_and_extreme_odds(steepness):
 
 
 @pytest.mark.slow
-def test_the_gradient_counts_the_stationary_start():
+def test_the_gradient_counts_the_stationary_start(monkeypatch):
+    monkeypatch.setattr("hmmfix.transitions.logistic._RUN_NUMBERS", 200)  # As on an accelerator.
+
     def score(odds):
         return hf.log_likelihood(model_of(True, odds), Y, **GIVEN)
 
@@ -167,6 +169,8 @@ def test_the_model_file_keeps_names_and_digits(tmp_path, name):
         ),
         ({"covariates": Z, "offset": 0}, "`offset` applies to none"),
         ({"covariates": X, "offset": X}, "must be the name or the number of a column"),
+        ({"covariates": Z.T}, "pass its transpose"),
+        ({"lags": T}, "every one lacks a lag"),
         ({"shared": "spread"}, "`shared` applies to none"),
         ({"covariates": X, "validation": Y}, "`validation_covariates` must be given"),
     ],

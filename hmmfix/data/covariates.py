@@ -29,6 +29,8 @@ def describe(name: str, batch: Batch, given: Any) -> Regressors:
     shape, leading = as_numbers(name, items[0], Regressors()).shape, 1 + (batch.form == "array")
     if not leading <= len(shape) <= leading + 1 or 0 in shape[leading:]:
         raise ValueError(f"{name} must be shaped like obs with one more axis, not {shape}")
+    if batch.form == "one" and shape[0] != batch.longest and shape[1:] == (batch.longest,):
+        raise ValueError(f"{name} has shape {shape}, but each step needs a row: pass its transpose")
     return Regressors(math.prod(shape[leading:]))
 
 
@@ -62,7 +64,7 @@ def of_emission(batch: Batch, regressors: Regressors, given: Any, are_discrete: 
         if regressors.lags:
             past = as_lags(values, regressors, are_discrete)
             past = xp.concatenate(
-                [xp.full((len(past), regressors.lags, past.shape[2]), np.nan, past.dtype), past], 1
+                [np.full((len(past), regressors.lags, past.shape[2]), np.nan, past.dtype), past], 1
             )
             lags = [past[:, start : start + values.shape[1]] for start in reversed(range(regressors.lags))]
         widened.append(group._replace(values=xp.concatenate([values, *lags, covariates], 2)))

@@ -1,6 +1,7 @@
 """What all regressions share: each state has a linear predictor, any coefficient of which may be shared."""
 
 import math
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Self
 
@@ -73,7 +74,7 @@ class Regression(Conditional):
         }
         for index, term in enumerate(terms):
             # "lag1" stands for all of "lag1.price" and its like, and a factor's name for all its levels.
-            stem = term.partition("." if index <= lagged else "=")[0]
+            stem = re.split("[.=]" if index <= lagged else "=", term)[0]
             meanings[stem] = [*meanings.get(stem, ()), index]
         meanings |= {term: [index] for index, term in enumerate(terms)}
         # In a product, a name may be meant for a part that has a spread. `fit` checks that some part has.

@@ -151,6 +151,8 @@ class Problem:
             engine.total_log_likelihood(
                 self.template, self.batch
             )  # It raises, naming the value and its place.
+        if not found.by_row.any() and self.num_left_out:
+            raise ValueError("there are no observations to fit: every one lacks a lag or a covariate")
         if not found.by_row.any():
             raise ValueError(_NOTHING_TO_FIT)
         if self.num_states > max(windows.lengths.sum(), tuning.MANY_STATES):
@@ -350,6 +352,17 @@ class Problem:
         low, high = (f.reduce(self.sample_steps[:, :columns]) for f in (np.fmin, np.fmax))
         return (low == high) & (columns > 1)
 
+    @cached_property
+    def num_left_out(self) -> int:
+        """How many steps have an observation, but count as missing for lack of a lag or a covariate."""
+        emission = self.template.emission
+        if not emission.regressors.width:
+            return 0
+        steps, columns = self.template.split(self.batch.steps())[0], math.prod(emission.event_shape)
+        x, are_discrete = steps[:, :columns], [family.is_discrete for family in emission.by_column()]
+        is_gap = np.isnan(x) | ((x == MISSING) & are_discrete)
+        return int((~is_gap.all(1) & np.isnan(steps[:, columns:]).any(1)).sum())
+
     @property
     def has_regressors(self) -> bool:
         return bool(self.template.emission.regressors.width or self.template.dynamics.regressors.width)
@@ -381,14 +394,14 @@ class Problem:
 
     def finish(self, theta: np.ndarray, statistics: np.ndarray) -> HMM:
         """Return the model that the user gets: in their units, with their labels and frozen parts."""
-        fitted = self._in_users_terms(theta, statistics, self._order(theta))
+        fitted = self._in_users_terms(theta, statistics, self.order_of_states(theta))
         fitted = self.frozen.restored(part.stored(fitted), self.template)
         fitted.emission.check()
         return fitted.evolve(state_names=self._all_state_names() or self.template.state_names)
 
     def reporter(self, theta: np.ndarray, statistics: np.ndarray) -> Reporter:
         """Return what a summary needs in order to follow the estimates around a fitted point."""
-        order = self._order(theta)
+        order = self.order_of_states(theta)
         return Reporter(lambda near: self._in_users_terms(near, statistics, order), HMM.estimates)
 
     def _in_users_terms(self, theta: np.ndarray, statistics: np.ndarray, order: np.ndarray | None) -> HMM:
@@ -411,7 +424,7 @@ class Problem:
         numbers = (str(number) for number in itertools.count(len(names)) if str(number) not in names)
         return (*names, *itertools.islice(numbers, self.num_states - len(names)))
 
-    def _order(self, theta: np.ndarray) -> np.ndarray | None:
+    def order_of_states(self, theta: np.ndarray) -> np.ndarray | None:
         """Return the order in which to give the states, unless the user or the structure has set one."""
         prior, rng = self.settings.prior or Prior(), np.random.default_rng(0)
         is_ordered = self.settings.start is not None or self.settings.labels is not None

@@ -20,7 +20,7 @@ def describe(problem: Problem, best: Candidates) -> str | None:
         found = engine.expected_statistics(verbs.Expect(), base, problem.data)[1]
     else:
         found = problem.space.statistics.unpack(best.statistics[0])
-    width, order = math.prod(base.emission.step_shape), problem._order(theta)
+    width, order = math.prod(base.emission.step_shape), problem.order_of_states(theta)
     numbers = np.arange(problem.num_states) if order is None else np.argsort(order)
     parts = [
         ("observations", base.emission, found.emission, steps[:, :width], problem.frozen.emission),

@@ -26,6 +26,7 @@ from hmmfix.transitions.base import Transition
 
 # Up to this many states, a sum over them is faster written out term by term.
 _FEW_STATES = 6
+_RUN_NUMBERS = 1 << 22
 
 
 def _elsewhere(states: int) -> tuple[np.ndarray, np.ndarray]:
@@ -249,6 +250,19 @@ class LogisticTransition(Transition):
         )
 
     def statistics(self, moves: _LogisticMoves, posterior: Posterior, weights: Array) -> _Sums:  # type: ignore[override]
+        # An accelerator hands over all steps at once, and their matrices must not all be held.
+        steps, each = len(posterior.steps), len(weights) * self.num_states**3
+        length = next(n for n in range(min(max(_RUN_NUMBERS // each, 1), steps), 0, -1) if steps % n == 0)
+        if length == steps:
+            return self._of_run(moves, posterior, weights)
+
+        def add(totals: _Sums, run: Posterior) -> tuple[_Sums, None]:
+            return jax.tree.map(jnp.add, totals, self._of_run(moves, run, weights)), None
+
+        runs = jax.tree.map(lambda array: array.reshape(-1, length, *array.shape[1:]), posterior)
+        return lax.scan(add, self.empty_statistics(), runs)[0]
+
+    def _of_run(self, moves: _LogisticMoves, posterior: Posterior, weights: Array) -> _Sums:
         semiring = moves.semiring
 
         def steps_last(beliefs: Array) -> Array:
