@@ -10,14 +10,20 @@ from hmmfix.learn.objectives import Exact
 _LEAST_REACH = 1e-9
 
 
+def prepared(candidates: Candidates) -> Candidates:
+    """Give new candidates their first inverse Hessian and trust region."""
+    count, size = candidates.theta.shape
+    return candidates._replace(
+        optimizer_state=np.tile(np.eye(size).ravel(), (count, 1)), reach=np.ones(count)
+    )
+
+
 def cycle(exact: Exact, candidates: Candidates, scales: np.ndarray) -> Candidates:
     """Take a few steps. A coordinate's scale is a change that costs about half a nat an observation."""
     problem, count, size = exact.problem, *candidates.theta.shape
     seen, most = problem.num_observations, problem.settings.max_iterations or np.inf
-    if candidates.optimizer_state.size:
-        inverse = candidates.optimizer_state.reshape(count, size, size)
-    else:
-        inverse, candidates = np.tile(np.eye(size), (count, 1, 1)), candidates._replace(reach=np.ones(count))
+    candidates = candidates if candidates.optimizer_state.size else prepared(candidates)
+    inverse = candidates.optimizer_state.reshape(count, size, size)
 
     def slope(at: Candidates) -> np.ndarray:
         return np.where(np.isfinite(at.objective)[:, None], at.onward, 0) * scales / seen

@@ -19,7 +19,7 @@ from hmmfix.learn.budget import Budget
 from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.coordinates import Packing, Space, pack
 from hmmfix.learn.information import Surface
-from hmmfix.learn.objectives import Exact
+from hmmfix.learn.objectives import Exact, Expected
 from hmmfix.learn.problem import Priors, Problem, Reporter
 from hmmfix.learn.result import Fit, conclude
 from hmmfix.learn.runner import Run
@@ -189,25 +189,40 @@ class _CustomProblem(Problem):
         )
 
     @cached_property
+    def _spreads(self) -> Units:
+        return Units.of(self.sample_steps[:, : len(self.is_constant)])
+
+    @cached_property
     def priors(self) -> Priors:
         """No smoothing, and a variance floor in the data's own units, which only marks collapses."""
-        shift, scale = Units.of(self.sample_steps[:, : len(self.is_constant)])
+        shift, scale = self._spreads
         floor = tuning.VARIANCE_FLOOR * np.min(scale**2 / (1 + (abs(shift) + scale) ** 2))
         of_chain = self.base.dynamics.pseudo_counts(np.zeros(()), 0.0)
         return Priors(transition=of_chain, variance_floor=floor, atoms=super().priors.atoms)
 
     @cached_property
     def widest_scales(self) -> np.ndarray:
-        """Bound the scales of logits and logarithms, in which the likelihood may be flat at a poor guess."""
+        """Bound each coordinate's scale, since the likelihood may be nearly flat in it at a poor guess."""
+        # A positive parameter of the emission may be off by as much as the data's units are.
+        of_logarithm = tuning.WIDEST_LOGIT + 1.5 * abs(np.log(self._spreads.scale)).max()
+        by_kind = {declared.Declared: np.inf, declared.Positive: of_logarithm}
         nodes = declared.nodes(self.packing.unpack(self.theta))
-        has_units = (
-            pack([np.full(node.free.shape, type(node) is declared.Declared) for node in nodes], np) > 0
-        )
+        widest = pack([np.full(n.free.shape, by_kind.get(type(n), tuning.WIDEST_LOGIT)) for n in nodes], np)
         emission = pack(self.built(self.theta)[1].emission, np)
-        for at in np.flatnonzero(has_units):
+        for at in np.flatnonzero(widest > tuning.WIDEST_LOGIT):
             moved = self.theta + (np.arange(len(self.theta)) == at) * (1 + abs(self.theta)) / 100
-            has_units[at] = (pack(self.built(moved)[1].emission, np) != emission).any()
-        return np.where(has_units, np.inf, tuning.WIDEST_LOGIT)
+            if (pack(self.built(moved)[1].emission, np) == emission).all():
+                widest[at] = tuning.WIDEST_LOGIT
+        return widest
+
+
+class _Hasty(Exact):
+    """It scores NaN for a model that underflows, rather than compile the careful strategies for it."""
+
+    def expect_all(self, thetas: np.ndarray, messages: np.ndarray) -> Expected:
+        if self.is_uncut:
+            return super().expect_all(thetas, messages)
+        return self.expect(thetas, messages, np.arange(self.windows.count))
 
 
 class _Search:
@@ -216,13 +231,19 @@ class _Search:
     def __init__(self, run: Run, budget: Budget) -> None:
         assert isinstance(run.problem, _CustomProblem)
         self.run, self.budget, self.problem = run, budget, run.problem
-        self.scales = np.ones(0)
+        self.scales, self.subset, self.whole = np.ones(0), budget.subset, budget.whole
+        # In a chain without zeros, only a wild model underflows. The guess itself may be one.
+        hasty = [_Hasty(**vars(exact)) for exact in (self.subset, self.whole)]
+        if not self.whole.semiring.guarded and np.isfinite(
+            hasty[1].begin(self.problem.theta[None]).objective
+        ):
+            self.subset, self.whole = hasty
 
     def cycle(self, exact: Exact, candidates: Candidates) -> Candidates:
         return bfgs.cycle(exact, candidates, self.scales)
 
     def loops(self) -> None:
-        run, budget, subset = self.run, self.budget, self.budget.subset
+        run, budget, subset, whole = self.run, self.budget, self.subset, self.whole
         for _ in run.steps("start", 1):
             run.record(self._begin(subset, self.problem.theta[None]))
         if budget.num_starts > 1:
@@ -231,9 +252,9 @@ class _Search:
                 run.record(self._scattered(run.candidates.theta[0], rng))
             race(run, "search", subset, 2 * budget.race_passes, advance=self.cycle)
         for _ in run.steps("polish", 1):
-            run.record(self._begin(budget.whole, self._nearest_of_the_best(run.candidates)[None]))
-        baum_welch(run, "polish", budget.whole, budget.polish_passes, self.cycle)
-        verify(run, "polish", budget.whole, budget.polish_passes, self.cycle)
+            run.record(self._begin(whole, self._nearest_of_the_best(run.candidates)[None]))
+        baum_welch(run, "polish", whole, budget.polish_passes, self.cycle)
+        verify(run, "polish", whole, budget.polish_passes, self.cycle)
 
     def _begin(self, exact: Exact, thetas: np.ndarray) -> Candidates:
         """Evaluate candidates, and take the parameters' scales from the curvature at the first."""
@@ -253,12 +274,14 @@ class _Search:
 
     def _scattered(self, improved: np.ndarray, rng: np.random.Generator) -> Candidates:
         """Return the improved guess, and starts at varied distances from it and from the guess itself."""
-        count, subset = self.budget.num_starts, self.budget.subset
+        count, subset = self.budget.num_starts, self.subset
         self._begin(subset, improved[None])
         centres = np.where(np.arange(count)[:, None] % 2, self.problem.theta, improved)
         distances = rng.uniform(*tuning.SCATTER, (count, 1)) * (np.arange(count) > 0)[:, None]
         with np.errstate(invalid="ignore"):
-            return subset.begin(centres + distances * self.scales * rng.normal(size=centres.shape))
+            return bfgs.prepared(
+                subset.begin(centres + distances * self.scales * rng.normal(size=centres.shape))
+            )
 
     def _nearest_of_the_best(self, candidates: Candidates) -> np.ndarray:
         best = candidates.leaders()

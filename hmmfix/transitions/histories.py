@@ -16,6 +16,7 @@ from hmmfix.kernels.moves import Moves, StepNumber
 from hmmfix.kernels.semirings import Semiring, einsum
 from hmmfix.part import Estimate, Layout, Limits, require_keys
 from hmmfix.probabilities import Probabilities
+from hmmfix.pytree import is_traced
 from hmmfix.transitions.base import Transition
 from hmmfix.transitions.dense import Dense
 from hmmfix.transitions.mixing import Mixing
@@ -111,13 +112,14 @@ class Histories(Transition):
     def sets_initial(self) -> bool:  # type: ignore[override]
         return self.chain.sets_initial
 
-    def spread(self, matrix: Array, zero: float = 0.0) -> Array:
+    def spread(self, matrix: AnyArray, zero: float = 0.0) -> AnyArray:
         """Lay the chain's `[..., d, d]` matrix out as that of the histories."""
         d, index, now = self.chain.num_states, np.arange(self.num_states), self.states[:, 0]
-        follows = index[:, None] // d == index[None] % d**self.lags
-        return jnp.where(
-            np.expand_dims(follows, tuple(range(matrix.ndim - 2))), matrix[..., now[:, None], now], zero
+        follows = np.expand_dims(
+            index[:, None] // d == index[None] % d**self.lags, tuple(range(matrix.ndim - 2))
         )
+        xp = jnp if is_traced(matrix) else np
+        return xp.where(follows, xp.asarray(matrix)[..., now[:, None], now], zero)
 
     def matrix(self) -> Probabilities:
         return Probabilities(*map(self.spread, self.chain.matrix()))

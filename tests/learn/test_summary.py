@@ -144,6 +144,54 @@ def test_a_users_family_in_any_units(unit):
     assert_errors_match(summary, [*STAYS, "centres[0]", "centres[1]", "scale"], log_likelihood)
 
 
+class Waits(hf.Emission):
+    """A user's family whose coordinates keep its parameters in range."""
+
+    def __init__(self, rates):
+        self.rates = {"short": jnp.asarray(rates[0]), "long": jnp.asarray(rates[1])}
+
+    num_states = 2
+
+    def log_prob(self, x):
+        rates = jnp.array([self.rates["short"], self.rates["long"]])
+        return jnp.log(rates) - rates * x[:, None]
+
+    def to_unconstrained(self):
+        return jnp.log(jnp.array([self.rates["short"], self.rates["long"]]))
+
+    def from_unconstrained(self, params):
+        return Waits(jnp.exp(params))
+
+
+@pytest.mark.slow
+def test_intervals_keep_to_the_range_of_a_users_coordinates():
+    y = np.random.default_rng(0).exponential(np.repeat([0.1, 10], 6))
+    row = hf.fit(y, 2, start=hf.HMM([0.5, 0.5], MOVES, Waits([5.0, 0.2]))).summary(0.999)["rates.long"]
+    assert row.estimate - 3.29 * row.standard_error < 0 < row.lower
+
+
+@pytest.mark.slow
+def test_a_covariate_that_is_constant_within_a_state_makes_the_fit_flat():
+    states, rng = states_of(300)
+    x = rng.normal(size=300) * states + 2
+    with pytest.warns(UserWarning, match=r"flat along intercept\[0\], slope.x\[0\]"):
+        fit = hf.fit(states + x + rng.normal(size=300), 2, covariates={"x": x}, labels=states)
+    assert fit.status == "flat" and not fit.converged and fit.message in str(fit)
+    assert fit.summary()["slope.x[0]"].note == "not identified"
+    assert fit.summary()["slope.x[1]"].standard_error == pytest.approx(states.sum() ** -0.5, rel=0.3)
+
+
+@pytest.mark.slow
+def test_intervals_cover_the_truth():
+    """Of 300 intervals, 285 are expected to, give or take 4. benchmarks/coverage.py does more."""
+    truth, hits = dict(zip([*STAYS, "rates[0]", "rates[1]"], [0.95, 0.9, 2, 6], strict=True)), 0
+    for seed in range(75):
+        states, rng = states_of(500, seed=seed)
+        summary = hf.fit(rng.poisson(2 + 4 * states), 2, emission="poisson", starts=2).summary()
+        hits += sum(summary[name].lower <= value <= summary[name].upper for name, value in truth.items())
+    assert 0.92 <= hits / 300 <= 0.98
+
+
 @pytest.mark.slow
 def test_a_chain_that_never_forgets_across_windows():
     y = np.random.default_rng(0).poisson(np.repeat([3.0, 4.0], 700))
