@@ -32,8 +32,9 @@ class Fit:
 
     `converged` says whether the optimiser came to rest. `status` is the first that applies of "interrupted",
     "collapsed", "separated", "unused state", "no better than one state", "flat", "stopped early", "out of
-    iterations" and "converged". If it is "separated", `message` names the state and its covariates. A
-    regression or a custom fit is "flat" if the data does not determine the estimates that `message` names.
+    iterations", "starts disagreed" and "converged". If it is "separated", `message` names the state and its
+    covariates. A regression or a custom fit is "flat" if the data does not determine the estimates that
+    `message` names.
 
     `params` holds a custom fit's parameters. After an unrolled fit, `layered_model` is what the layers alone
     reached, and `layered_gap` is how many nats its exact log-likelihood lies under `log_likelihood`.
@@ -122,8 +123,10 @@ def conclude(run: Run, method: str) -> Fit:
         warnings.warn(message, stacklevel=4 - problem.is_custom)
     elif is_early or (state.setbacks and not converged):
         status = "stopped early"
+    elif not converged:
+        status = "out of iterations"
     else:
-        status = "converged" if converged else "out of iterations"
+        status = "starts disagreed" if state.agreed == 1 < state.starts else "converged"
 
     layered = state.layered or (last if method == "unrolled" else None)
     layered_model, gap = None, None

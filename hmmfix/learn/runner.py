@@ -93,12 +93,12 @@ class Run:
         candidates = state.candidates
         assert candidates is not None
         is_start = candidates.generation == 0
-        if is_start.sum() < state.starts:  # The starts have been left behind, so the count stands.
-            return state
         with np.errstate(invalid="ignore"):
             is_level = (
                 abs(candidates.objective - candidates.objective[candidates.best]) <= self.problem.margin
             )
+        if is_start.sum() < state.starts:  # The count stands, unless a variant has beaten what they agreed on.
+            return state if (is_start & is_level).any() else state._replace(agreed=1)
         return state._replace(starts=int(is_start.sum()), agreed=max(int((is_start & is_level).sum()), 1))
 
     def _validating(self, state: State, best: Candidates) -> tuple[State, float]:

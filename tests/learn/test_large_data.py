@@ -1,0 +1,57 @@
+"""What a fit does about large data: it scores repeated rows once, and searches on a weighted subset."""
+
+import numpy as np
+import pytest
+
+import hmmfix as hf
+from hmmfix.learn.budget import Budget
+from hmmfix.learn.problem import Problem
+from hmmfix.learn.repeats import distinct_rows
+from hmmfix.learn.settings import Settings
+from tests import reference
+
+MARKS = hf.HMM([0.9, 0.1], [[0.9995, 0.0005], [0.02, 0.98]], hf.Bernoulli([[0.001] * 3, [0.8, 0.5, 0.3]]))
+
+
+def bins(count):
+    x = np.array(hf.sample(0, MARKS, count).observations, float)
+    x[::7, 1], x[100:110] = np.nan, np.nan
+    return x
+
+
+def test_distinct_rows_rebuild_the_data_or_are_not_used():
+    x = bins(4096).reshape(8, 512, 3)
+    rows, codes = distinct_rows(x)
+    np.testing.assert_array_equal(rows[codes], x)
+    assert codes.max() < 13
+    assert distinct_rows(np.random.default_rng(0).normal(size=x.shape)) is None
+    assert distinct_rows(np.where(x == 1, np.pi, x)) is None  # It hashes as a gap does.
+
+
+@pytest.mark.slow
+def test_a_step_on_the_distinct_rows_is_a_step_of_em():
+    x = bins(20_000)
+    assert Problem(x, None, Settings(2, start=MARKS)).distinct_rows is not None
+    fit = hf.fit(x, 2, start=MARKS)
+    probs = np.asarray(fit.model.emission.probs, float)
+    logs = np.nansum(x[:, None] * np.log(probs) + (1 - x[:, None]) * np.log1p(-probs), -1)
+    exact = reference.forward_backward(fit.model.initial, fit.model.transition, logs)
+    assert -fit.history[-1].loss * fit.num_observations == pytest.approx(exact.log_likelihood, abs=0.01)
+    np.testing.assert_allclose(probs, exact.smoothed.T @ (x == 1) / (exact.smoothed.T @ (x == x)), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_weighted_subset_sees_more_of_what_is_rare_and_gives_it_its_true_share():
+    whole = Budget(Problem(x := bins(1 << 19), None, Settings(2, "bernoulli"))).whole.windows
+    subset = whole.telling_subset(1 << 17)
+    marks, share = np.nansum(subset.values, (1, 2)), np.nansum(x) / len(x)
+    assert marks.sum() / subset.size > 1.5 * share
+    assert subset.weights @ marks / subset.size == pytest.approx(share, rel=0.15)
+
+
+@pytest.mark.slow
+def test_the_status_says_when_no_two_starts_agree():
+    x = np.random.default_rng(0).normal(np.arange(400) // 20 % 2 * 4)
+    agreed, apart = hf.fit(x, 2), hf.fit(x, 7, emission="gaussian-tied", starts=2)
+    assert agreed.status == "converged" and agreed.starts_agreed > 1
+    assert (apart.status, apart.converged, apart.starts_agreed) == ("starts disagreed", True, 1)
