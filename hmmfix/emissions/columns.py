@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from hmmfix import parameters
 from hmmfix.alphabet import MISSING
 from hmmfix.emissions.base import Emission
-from hmmfix.kernels.semirings import outer_sum
+from hmmfix.kernels.semirings import einsum, outer_sum
 
 _MANY_COLUMNS = 64
 
@@ -30,6 +30,13 @@ def column_sums(weights: Float[Array, "n d"], *columns: Array) -> tuple[Float[Ar
     joined = jnp.concatenate([part.reshape(len(part), -1).astype(wide) for part in columns], 1)
     sums = outer_sum(weights.astype(wide), jnp.where(jnp.isnan(joined), 0, joined))
     return tuple(jnp.split(sums, len(columns), 1))
+
+
+def state_sums(weights: Float[Array, "d n"], *terms: Float[Array, "d n"]) -> list[Float[Array, " d"]]:
+    """Return each state's weighted sum of each term, where the terms depend on the state."""
+    # On the CPU a reduction, with the terms fused into it or not, takes 2 to 4 times as long as this product.
+    weighted = jax.lax.optimization_barrier([weights * term for term in terms])
+    return [einsum("dn,n->d", each, jnp.ones(each.shape[1], each.dtype)) for each in weighted]
 
 
 def weighted_means(x: np.ndarray, weights: np.ndarray) -> np.ndarray:

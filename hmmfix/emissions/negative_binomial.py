@@ -12,7 +12,7 @@ from hmmfix import newton
 from hmmfix.constraints import POSITIVE
 from hmmfix.emissions import stirling
 from hmmfix.emissions.base import Scorer, Weights
-from hmmfix.emissions.columns import Counted, not_whole_below, weighted_means
+from hmmfix.emissions.columns import Counted, column_sums, not_whole_below, state_sums, weighted_means
 from hmmfix.emissions.laws import Law, SciPyLaw
 from hmmfix.emissions.poisson import draw_counts
 from hmmfix.emissions.univariate import Univariate
@@ -37,10 +37,11 @@ class NegativeBinomial(Univariate, Counted):
 
     def scorer(self) -> Scorer:
         means, sizes = (array[:, None] for array in self.widened())
+        of_state = _terms_without_counts(means, sizes)
 
         def score(x: Array) -> Float[Array, "n d"]:
             counts = jnp.where(x >= 0, x, 0).astype(means.dtype)[None]
-            return (log_pmf(counts, means, sizes) * ~jnp.isnan(x)[None]).T
+            return (_log_pmf(counts, means, sizes, of_state) * ~jnp.isnan(x)[None]).T
 
         return score
 
@@ -64,8 +65,9 @@ class NegativeBinomial(Univariate, Counted):
         """Return the sums that give the means, and the derivatives by the sizes."""
         means, sizes = (array[:, None] for array in self.widened())
         counts, seen = jnp.nan_to_num(x).astype(means.dtype)[None], weights.T * ~jnp.isnan(x)[None]
-        terms = (1, counts, *derivatives_by_size(counts, means, sizes))
-        return tuple((seen * term).sum(1) for term in terms)
+        weight, total, positive = (sums[:, 0] for sums in column_sums(weights, ~jnp.isnan(x), x, x > 0))
+        slope, curvature = state_sums(seen, *_varying_derivatives(counts, means, sizes))
+        return weight, total, *_completed(slope, curvature, positive, sizes[:, 0])
 
     def maximise(self, statistics: tuple[Array, ...], limits: Limits) -> Self:
         """The best mean is the same for any size, so only the size needs a step of Newton's method."""
@@ -87,25 +89,41 @@ class NegativeBinomial(Univariate, Counted):
 
 def log_pmf(counts: Array, means: Array, sizes: Array) -> Array:
     """Return the log-probabilities, with no cancellation however large the arguments, which broadcast."""
-    some, total = jnp.maximum(counts, 1), means + sizes
-    both = counts + sizes
+    return _log_pmf(counts, means, sizes, _terms_without_counts(means, sizes))
+
+
+def _terms_without_counts(means: Array, sizes: Array) -> Array:
+    return stirling.error(sizes) + jnp.log1p(means / sizes) / 2 + stirling.HALF_LOG_2PI
+
+
+def _log_pmf(counts: Array, means: Array, sizes: Array, without_counts: Array) -> Array:
+    some, total, both = jnp.maximum(counts, 1), means + sizes, counts + sizes
     of_size = logarithm.log_ratio(both, total, counts - means)
     of_count = logarithm.log_ratio(means * both, some * total, sizes * (means - counts))
-    remainders = stirling.error_from_one(some + sizes) - stirling.error(sizes) - stirling.error_from_one(some)
-    spread = logarithm.log(some * (some + sizes) / sizes) / 2 + stirling.HALF_LOG_2PI
-    return sizes * of_size + (counts > 0) * (counts * of_count + remainders - spread)
+    only_counts = stirling.error_from_one(some) + logarithm.log(some) / 2
+    rest = stirling.error_from_one(some + sizes) - of_size / 2 - only_counts - without_counts
+    return sizes * of_size + (counts > 0) * (counts * of_count + rest)
 
 
 def derivatives_by_size(counts: Array, means: Array, sizes: Array) -> tuple[Array, Array]:
+    """Return the first two derivatives of `log_pmf`."""
+    return _completed(*_varying_derivatives(counts, means, sizes), counts > 0, sizes)
+
+
+def _varying_derivatives(counts: Array, means: Array, sizes: Array) -> tuple[Array, Array]:
     both, excess = counts + sizes, (counts - means) / (means + sizes)
-    least = jnp.maximum(both, 1)
-    slope = 0.5 * counts / (sizes * both) + stirling.error_from_one(least, 1) - stirling.error(sizes, 1)
-    curvature = stirling.error_from_one(least, 2) - stirling.error(sizes, 2)
-    curvature -= 0.5 * counts * (both + sizes) / (sizes * both) ** 2
+    least, share = jnp.maximum(both, 1), 1 / (sizes * both)
+    slope = stirling.error_from_one(least, 1) + 0.5 * counts * share
+    curvature = stirling.error_from_one(least, 2) - 0.5 * counts * (both + sizes) * share**2
     return (
         logarithm.log_ratio(both, means + sizes, counts - means) - excess + (counts > 0) * slope,
-        excess**2 / both + (counts > 0) * curvature,
+        excess**2 * sizes * share + (counts > 0) * curvature,
     )
+
+
+def _completed(slope: Array, curvature: Array, positive: Array, sizes: Array) -> tuple[Array, Array]:
+    """Add the terms that are the same for every positive count, of which there are `positive`."""
+    return slope - positive * stirling.error(sizes, 1), curvature - positive * stirling.error(sizes, 2)
 
 
 def draw(key: Array, means: Array, sizes: Array) -> Array:

@@ -12,6 +12,7 @@ from hmmfix import newton
 from hmmfix.constraints import POSITIVE, REAL
 from hmmfix.emissions import stirling
 from hmmfix.emissions.base import Weights
+from hmmfix.emissions.columns import state_sums
 from hmmfix.emissions.gaussian import Gaussian
 from hmmfix.emissions.laws import Law, SciPyLaw
 from hmmfix.emissions.moments import least_variance
@@ -82,8 +83,8 @@ class StudentT(Univariate):
         precisions, share = (degrees + 1) / (degrees + squares), squares / (degrees + squares)
         slope = (share * (1 + 1 / degrees) - logs) / 2
         curvature = share * (share * (degrees + 1) - 2) / (2 * degrees**2)
-        terms = (1, precisions, precisions * distances, precisions * squares, slope, curvature)
-        return tuple((seen * term).sum(1) for term in terms)
+        moments = (precisions, precisions * distances, precisions * squares)
+        return tuple(state_sums(seen, jnp.ones_like(squares), *moments, slope, curvature))
 
     def expected_log_likelihood(self, statistics: tuple[Array, ...]) -> Array:
         (weight, _, first, second, slope, _), (locations, scales, degrees) = statistics, self.widened()
