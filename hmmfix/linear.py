@@ -85,16 +85,16 @@ def require_independent(what: str, labels: Sequence[str], values: np.ndarray) ->
     centred = values - values.mean(0)
     spreads = centred.std(0)
     if (is_constant := spreads <= 1e-14 * abs(values[0])).any():
-        at = is_constant.argmax()
+        at = int(is_constant.argmax())
         raise ValueError(
             f"{what}: {labels[at]!r} is constant (always {values[0, at]:g}), and an intercept is always "
             "added: drop it"
         )
-    factor = np.linalg.qr(centred / (spreads * len(values) ** 0.5), "r")
+    factor = np.asarray(np.linalg.qr(centred / (spreads * len(values) ** 0.5), "r"))
     if (is_explained := abs(np.diagonal(factor)) < _COLLINEAR).any():
-        at = is_explained.argmax()
+        at = int(is_explained.argmax())
         shares = np.linalg.solve(factor[:at, :at], factor[:at, at])
-        others = ", ".join(repr(labels[other]) for other in np.flatnonzero(abs(shares) > 1e-4))
+        others = ", ".join(repr(labels[other]) for other in np.flatnonzero(abs(shares) > 1e-4).tolist())
         raise ValueError(
             f"{what} are collinear: {labels[at]!r} is a linear function of {others}, so drop one of them"
         )

@@ -57,8 +57,8 @@ def _draw(
     if of_moves is not None:
         states = sampling_given.walk(model, starts, uniform, of_moves).T
     else:
-        starts = dynamics.entered(model.initial)[None] if starts is None else starts
-        states = dynamics.walk(jnp.broadcast_to(starts, (rows, dynamics.num_substates)), uniform).T
+        first = dynamics.entered(model.initial)[None] if starts is None else starts
+        states = dynamics.walk(jnp.broadcast_to(first, (rows, dynamics.num_substates)), uniform).T
     if of_emission is not None and emission.regressors.width:
         drawn = sampling_given.emit(emission, emission_key, states.clip(0), of_emission)
     else:

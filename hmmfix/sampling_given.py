@@ -23,7 +23,7 @@ from hmmfix.sizes import pad_axes
 
 def without_prompt(model: HMM, length: int, batch: int | None, *given: Any) -> Float[AnyArray, "n T columns"]:
     """Return the steps to draw, for each sequence or once for all. Lags before the start are 0."""
-    first = next((each for each in given if each is not None), None)
+    first: Any = next((each for each in given if each is not None), None)
     is_list = isinstance(first, list | tuple) and len(first) == batch and is_table(first[0])
     is_each = is_list or (batch and not is_table(first) and np.shape(first)[:2] == (batch, length))
     rows = batch if batch and is_each else 1
@@ -102,7 +102,7 @@ def emit(
 
     def advance(past: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         drawn = emission.sample_given(step[0], step[1], jnp.concatenate([past, step[2]], 1))
-        return emission.next_lags(drawn.reshape(len(past), -1).astype(past.dtype), past), drawn
+        return jnp.asarray(emission.next_lags(drawn.reshape(len(past), -1).astype(past.dtype), past)), drawn
 
     by_step = (jax.random.split(key, states.shape[1]), states.T, steps[..., lags.stop :].swapaxes(0, 1))
     return lax.scan(advance, steps[:, 0, lags], by_step)[1].swapaxes(0, 1)

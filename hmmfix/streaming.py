@@ -32,7 +32,7 @@ class Stream:
         """The law of the state behind the latest observation."""
         if self.log_filtered is None:
             raise ValueError("the stream has taken no observation yet")
-        return self.model.dynamics.by_state(np.exp(self.log_filtered))
+        return np.asarray(self.model.dynamics.by_state(np.exp(self.log_filtered)))
 
     @property
     def predicted(self) -> np.ndarray:
@@ -42,7 +42,7 @@ class Stream:
                 "the next state depends on the next step's transition covariates: "
                 "use stream.update([None], transition_covariates=...).filtered"
             )
-        return self.model.dynamics.by_state(np.exp(self.log_predicted))
+        return np.asarray(self.model.dynamics.by_state(np.exp(self.log_predicted)))
 
     @property
     def next_symbol(self) -> np.ndarray:
@@ -101,7 +101,7 @@ class Stream:
         start, each = math.prod(emission.event_shape), emission.regressors.lagged_columns
         for t, step in enumerate(steps[: emission.regressors.lags]):
             step[start + t * each : start + len(self.lags)] = self.lags[: len(self.lags) - t * each]
-        return emission.next_lags(steps[-1, :start], steps[-1, start:])
+        return np.asarray(emission.next_lags(steps[-1, :start], steps[-1, start:]))
 
     def _before(self, batch: Batch) -> np.ndarray:
         """Return the log-belief that the chunk starts from. A move may have waited for its covariates."""

@@ -146,6 +146,7 @@ def test_a_vector_autoregression_is_a_maximum(shared):
         return ref.forward_backward(fit.model.initial, fit.model.transition, logs).log_likelihood
 
     assert fit.num_parameters == {(): 21, ("lags",): 17, ("intercept", "spread"): 16}[shared]
+    assert (fit.num_observations, fit.num_left_out) == (T - 1, 1)
     assert fit.log_likelihood == pytest.approx(best := exact(emission.coefficients), abs=1e-3)
     for place in np.ndindex(2, 3):
         nudge = np.zeros((2, 2, 3))

@@ -40,7 +40,7 @@ class BinomialRegression(BernoulliRegression):
         shared: Collection[str] = (),
         offset: str | int | None = None,
     ) -> None:
-        checked = Binomial([0.5], trials, paired)
+        checked = Binomial(np.array([0.5]), trials, paired)
         self.trials, self.paired = checked.trials, checked.paired
         super().__init__(intercepts, slopes, covariates=covariates, lags=lags, shared=shared, offset=offset)
 

@@ -70,7 +70,7 @@ class GaussianRegression(Regression):
         zeros = np.zeros(self._coefficients.high.shape[:-1], self._covariances.high.dtype)
         own = Reals(*(array[0] for array in self._covariances)) if self.tied else self._covariances
         return Gaussian.assemble(
-            _means=Reals(zeros, zeros), _covariances=own, tied=self.tied, names=self.names
+            _means=linear.wrapped(zeros), _covariances=own, tied=self.tied, names=self.names
         )
 
     def _with_covariances(self, covariances: AnyArray, states: int) -> Self:
@@ -235,7 +235,7 @@ class GaussianRegression(Regression):
 
     def from_unconstrained(self, params: dict[str, PyTree]) -> Self:
         noise = Gaussian.assemble().from_unconstrained(
-            self._of_noise(params) | {"means": 0.0, "mean_shifts": 0.0}
+            self._of_noise(params) | dict.fromkeys(("means", "mean_shifts"), jnp.zeros(()))
         )
         return super().from_unconstrained(params)._with_covariances(noise.covariances, len(params["own"]))
 

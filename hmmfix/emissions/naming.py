@@ -163,11 +163,9 @@ class _Builder:
         names, symbols = [], []
         for number, (family, column) in enumerate(zip(chosen, columns, strict=True)):
             name = f"y{number + 1}" if column.name is None else column.name
-            is_symbol = (
-                "alphabet"
-                in inspect.signature(_look_up(family, family not in self.plain)[0].from_weights).parameters
-            )
-            found = self._symbols(column) if is_symbol else {"alphabet": None, "symbols": 0}
+            takes = inspect.signature(_look_up(family, family not in self.plain)[0].from_weights).parameters
+            is_symbol = "alphabet" in takes
+            found: dict[str, Any] = self._symbols(column) if is_symbol else {"alphabet": None, "symbols": 0}
             labels = found["alphabet"].labels if found["alphabet"] else range(found["symbols"])
             names += [f"{name}={label}" for label in labels[1:]] if is_symbol else [name]
             symbols.append(found["symbols"])

@@ -29,7 +29,7 @@ class Regression(Conditional):
     what is the same in all states: "intercept", a covariate, "lag1", "lags", "covariates" or "spread".
     """
 
-    static = ("shared_terms", "tied")
+    static: ClassVar[tuple[str, ...]] = ("shared_terms", "tied")
     # The names of the family's spread, if it has one. The first is that of its parameter.
     spread_names: ClassVar[tuple[str, ...]] = ()
     takes_offset: ClassVar[bool] = False
@@ -143,8 +143,9 @@ class Regression(Conditional):
 
     @classmethod
     def offsets(cls, covariates: AnyArray, regressors: Regressors) -> AnyArray | float:
-        has_offset = cls.takes_offset and regressors.offset is not None
-        return covariates[:, regressors.offset - regressors.covariates] if has_offset else 0.0  # type: ignore[operator]
+        if regressors.offset is None or not cls.takes_offset:
+            return 0.0
+        return covariates[:, regressors.offset - regressors.covariates]
 
     def _filled(self, steps: Array) -> tuple[Array, Array, Array]:
         """Split blanked steps, with zeros for the missing ones, and mark those that are not."""

@@ -56,6 +56,7 @@ class Fit:
     layered_model: HMM | None = None
     layered_gap: float | None = None
     message: str | None = None
+    num_left_out: int = 0  # The observations that count as missing for lack of a lag or a covariate.
     params: PyTree = field(default=None, compare=False)
     _uncertainty: Uncertainty | None = field(default=None, compare=False)
 
@@ -83,6 +84,7 @@ class Fit:
 
     def _heading(self) -> str:
         states, seen = counted(self.model.num_states, "state"), counted(self.num_observations, "observation")
+        seen += f" ({self.num_left_out:,} left out for lack of a lag or covariate)" * bool(self.num_left_out)
         return (
             f"{states}, {self.family}, {seen}: {self.status}\n"
             f"log-likelihood {self.log_likelihood:,.3f}, {counted(self.num_parameters, 'parameter')}, "
@@ -149,6 +151,7 @@ def conclude(run: Run, method: str) -> Fit:
         layered_model=layered_model,
         layered_gap=gap,
         message=message,
+        num_left_out=problem.num_left_out,
         _uncertainty=uncertainty,
     )
 

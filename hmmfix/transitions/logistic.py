@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from hmmfix.pytree import is_traced
 from hmmfix.regressors import Regressors
 from hmmfix.transitions.base import Transition
 
+A = TypeVar("A", bound=AnyArray)
 # Up to this many states, a sum over them is faster written out term by term.
 _FEW_STATES = 6
 _RUN_NUMBERS = 1 << 22
@@ -41,7 +42,7 @@ def _leaving(moves: Array) -> Array:
     return moves.reshape(d * d, *rest)[1:].reshape(d - 1, d + 1, *rest)[:, :-1].reshape(d, d - 1, *rest)
 
 
-def _with_staying(leaving: AnyArray) -> AnyArray:
+def _with_staying(leaving: A) -> A:
     """Turn `[d, d - 1, ...]` into `[d, d, ...]` with zeros on the diagonal, by reshaping alone."""
     xp, d, rest = namespace([leaving]), len(leaving), leaving.shape[2:]
     zeros = xp.zeros((d, 1, *rest), leaving.dtype)
