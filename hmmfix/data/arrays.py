@@ -1,6 +1,6 @@
 """One array of observations, whatever library made it, as NumPy holds it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -8,15 +8,50 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hmmfix import memory
+from hmmfix import backend, memory
 
 # NumPy's outside a trace and on the CPU, and otherwise JAX's.
 AnyArray = np.ndarray | jax.Array
+_FEW_NUMBERS = 1 << 20
 
 
 def namespace(arrays: Sequence[object]) -> ModuleType:
     """Return `jax.numpy` if any of these is being traced, and otherwise NumPy."""
     return jnp if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, arrays))) else np
+
+
+def is_small(array: AnyArray) -> bool:
+    """Tell whether reshaping an array on the host beats compiling a program for its shape on the device."""
+    return array.size < _FEW_NUMBERS
+
+
+def fetched_if_small(array: AnyArray) -> AnyArray:
+    """Bring a small, concrete array from its one device to the host."""
+    is_on_one = (
+        isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and len(array.devices()) == 1
+    )
+    return np.asarray(array) if is_on_one and is_small(array) else array
+
+
+# Jitted, since indexing on the device takes longer to dispatch than a kernel does to run.
+_as_one_row, _only_row = jax.jit(lambda array: array[None]), jax.jit(lambda array: array[0])
+
+
+def as_one_row(array: AnyArray) -> AnyArray:
+    return _reshaped(_as_one_row, array, None)
+
+
+def only_row(array: AnyArray) -> AnyArray:
+    return _reshaped(_only_row, array, 0)
+
+
+def _reshaped(program: Callable[[AnyArray], AnyArray], array: AnyArray, index: int | None) -> AnyArray:
+    if type(array) is np.ndarray or isinstance(array, jax.core.Tracer):
+        return array[index]
+    if isinstance(array := fetched_if_small(array), np.ndarray):
+        return array[index]
+    with backend.eagerly():
+        return program(array)
 
 
 def is_plain(obs: object) -> bool:

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hmmfix.data.arrays import namespace, stack
+from hmmfix.backend import on_cpu
+from hmmfix.data.arrays import as_one_row, namespace, only_row, stack
 from hmmfix.pytree import is_traced
 from hmmfix.sizes import round_up
 
@@ -49,7 +50,7 @@ class Batch(NamedTuple):
     def per_sequence(self, results: Sequence[Any]) -> Any:
         """Join one `[n, ...]` result for each group, in the order of the input."""
         if self.form != "list":
-            return self.deliver(results[0][0] if self.form == "one" else results[0])
+            return self.deliver(only_row(results[0]) if self.form == "one" else results[0])
         order = np.argsort(np.concatenate([group.numbers for group in self.groups]))
         return self.deliver(namespace(results).concatenate(results)[order])
 
@@ -69,11 +70,16 @@ class Batch(NamedTuple):
     def align(self, name: str, values: Any, trailing: tuple[int, ...]) -> list[Any]:
         """Pad another per-step input, given in the form of the observations, to match each group."""
         if self.form != "list":
-            array = jnp.asarray(values) if is_traced(values) else np.asarray(values)
+            stays = is_traced(values) or (isinstance(values, jax.Array) and not on_cpu())
+            array = (
+                (values if isinstance(values, jax.Array) else jnp.asarray(values))
+                if stays
+                else np.asarray(values)
+            )
             expected = self.groups[0].values.shape[self.form == "one" : 2] + trailing
             if array.shape != expected:
                 raise ValueError(f"{name} must have shape {expected} to match obs, not {array.shape}")
-            return [array[None] if self.form == "one" else array]
+            return [as_one_row(array) if self.form == "one" else array]
         if len(values) != self.size:
             raise ValueError(f"obs has {self.size} sequences, but {name} has {len(values)}")
         aligned = []

@@ -9,7 +9,7 @@ import numpy as np
 
 from hmmfix.alphabet import MISSING, Alphabet
 from hmmfix.backend import on_cpu
-from hmmfix.data.arrays import as_array, is_plain, named_columns, namespace
+from hmmfix.data.arrays import as_array, as_one_row, is_plain, named_columns, namespace
 from hmmfix.data.batch import Batch, Group, grouped
 from hmmfix.pytree import is_traced
 
@@ -99,7 +99,7 @@ def as_batch(obs: Any, lengths: Any, reader: Reader) -> Batch:
     if leading == 1:
         if np.ndim(lengths) and len(lengths) > 1:
             raise ValueError("obs is one sequence; to cut it into several, pass hf.split(obs, lengths)")
-        values = np.asarray(values)[None] if _is_on_cpu(values) else values[None]
+        values = np.asarray(values)[None] if _is_on_cpu(values) else as_one_row(values)
     group = Group(values, _checked_lengths(lengths, *values.shape[:2]), range(len(values)))
     return Batch([group], "one" if leading == 1 else "array", isinstance(obs, jax.Array))
 

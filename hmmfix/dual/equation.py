@@ -12,9 +12,10 @@ from jaxtyping import Array, PyTree
 from hmmfix.data.arrays import AnyArray
 from hmmfix.data.batch import Batch, Group
 from hmmfix.dual import inputs, shortcuts
+from hmmfix.engine import plan
 from hmmfix.engine.autodiff import spoil
 from hmmfix.engine.tile import Recursion, Result, Rows, Tile, Verb
-from hmmfix.kernels import dual
+from hmmfix.kernels import dual, fused, fused_dual
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
 
@@ -34,16 +35,18 @@ class _OverGuess(Verb):
 
     recursion = Recursion.UNCHECKED
 
-    def solve(self, tile: Tile, tables: dual.Tables, z: Array, rho: dual.Guess) -> tuple[PyTree, Array]:
+    def solve(
+        self, tile: Tile, tables: dual.Tables, z: Array, first: Array, later: Array
+    ) -> tuple[PyTree, Array]:
         """Return the outputs, and a number for each row that every step's guess has entered."""
         raise NotImplementedError
 
     def run(self, tile: Tile) -> Result:
         semiring, given, lengths = tile.semiring, tile.rows.by_step, tile.lengths
         tables, z, _ = inputs.tables(tile)
-        later = tile.time_first(given.astype(tile.dtype))
-        rho = dual.guess_by_step(semiring, tables.start(semiring, len(given)), later, lengths)
-        outputs, witness = self.solve(tile, tables, z, rho)
+        outputs, witness = self.solve(
+            tile, tables, z, tables.start(semiring, len(given)), given.astype(tile.dtype)
+        )
         # Looking at what came out saves a pass over the guess. Only its last step is never read.
         last = jnp.take_along_axis(given, lengths[:, None, None] - 1, 1, mode="clip").sum((1, 2))
         is_finite = jnp.isfinite(witness) & (jnp.isfinite(last.astype(tile.dtype)) | (lengths == 0))
@@ -56,14 +59,33 @@ class _OverGuess(Verb):
         return 4 * model.num_states
 
 
+def _by_step(tile: Tile, first: Array, later: Array) -> dual.Guess:
+    return dual.guess_by_step(tile.semiring, first, tile.time_first(later), tile.lengths)
+
+
+def _for_kernels(tile: Tile, tables: dual.Tables, z: Array) -> fused_dual.Sequences | None:
+    if not fused.has_loops(tile.semiring, len(tables.initial)):
+        return None
+    return fused_dual.Sequences.of(tables, z, tile.lengths)
+
+
 @dataclass(frozen=True)
 class _SolveBackward(_OverGuess):
     name = "`y`"
 
-    def solve(self, tile: Tile, tables: dual.Tables, z: Array, rho: dual.Guess) -> tuple[Backward, Array]:
+    def solve(
+        self, tile: Tile, tables: dual.Tables, z: Array, first: Array, later: Array
+    ) -> tuple[Backward, Array]:
         semiring, lengths = tile.semiring, tile.lengths
         f = semiring.arrange(tile.rows.by_row.astype(tile.dtype))
-        shape, level, u = dual.solve_backward(semiring, tables, z, rho, f, lengths)
+        if data := _for_kernels(tile, tables, z):
+            shape, level, u = (
+                a.swapaxes(0, 1) for a in fused_dual.solve_backward(semiring, data, first, later, f)
+            )
+        else:
+            shape, level, u = dual.solve_backward(
+                semiring, tables, z, _by_step(tile, first, later), f, lengths
+            )
         y = jnp.concatenate([shape + semiring.spread(level), f[None]])
         at_end = semiring.spread(jnp.arange(len(y), dtype=jnp.int32)[:, None] == lengths[None])
         y = tile.clear_padding(jnp.where(at_end, f[None], y), semiring.spread(tile.active(1)))
@@ -76,8 +98,13 @@ class _SolveBackward(_OverGuess):
 class _ApplyMap(_OverGuess):
     name = "N(beliefs)"
 
-    def solve(self, tile: Tile, tables: dual.Tables, z: Array, rho: dual.Guess) -> tuple[Array, Array]:
-        nu = dual.apply_map(tile.semiring, tables, z, rho)
+    def solve(
+        self, tile: Tile, tables: dual.Tables, z: Array, first: Array, later: Array
+    ) -> tuple[Array, Array]:
+        if data := _for_kernels(tile, tables, z):
+            nu = fused_dual.apply_map(tile.semiring, False, data, first, first, later)
+            return nu, jnp.take_along_axis(nu, data.lengths[:, None, None] - 1, 1, mode="clip").sum((1, 2))
+        nu = dual.apply_map(tile.semiring, tables, z, _by_step(tile, first, later), first)
         cleared = tile.clear_padding(nu, tile.semiring.spread(tile.active()))
         return tile.batch_first(cleared), tile.semiring.total(nu[-1])
 
@@ -99,11 +126,12 @@ def _run(
 
     def solve_group(group: Group, guess: AnyArray, f: AnyArray | None) -> PyTree:
         rows = Rows(group.values, group.lengths, by_step=guess, by_row=f)
-        if group.values.shape[1] >= _LONG and not is_traced((model, rows)):
+        # The GPU kernels have these shortcuts built in.
+        if group.values.shape[1] >= _LONG and not (is_traced((model, rows)) or plan.has_loops(model)):
             on_host = jax.tree.map(np.asarray, rows)
             if shortcuts.can_take(model, on_host) and (found := shortcut(verb, model, on_host)) is not None:
                 return found
-        result = inputs.run_rows(verb, model, rows, group)
+        result = inputs.run_rows(verb, model, rows, group, batch.wants_jax)
         if is_traced(result):
             return spoil(result.by_step, jnp.isnan(result.by_row))
         for row in np.flatnonzero(np.isnan(result.by_row)).tolist():

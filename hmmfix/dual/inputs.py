@@ -38,13 +38,17 @@ def by_group(values: AnyArray, batch: Batch) -> list[AnyArray]:
     return [values[np.asarray(group.numbers, int)] for group in batch.groups]
 
 
-def run_rows(verb: Verb, model: HMM, rows: Rows, group: Group | None = None) -> Result:
+def run_rows(
+    verb: Verb, model: HMM, rows: Rows, group: Group | None = None, wants_jax: bool = False
+) -> Result:
     """Run a verb on rows. An error names a sequence as `group` numbers it."""
     values, lengths, *_ = rows
     fields = {
         name: [field] for name, field in zip(rows._fields[2:], rows[2:], strict=True) if field is not None
     }
-    batch = Batch([Group(values, lengths, group.numbers if group else range(len(lengths)))], "array", False)
+    batch = Batch(
+        [Group(values, lengths, group.numbers if group else range(len(lengths)))], "array", wants_jax
+    )
     return engine.run(verb, model, batch, **fields).results[0]
 
 

@@ -47,7 +47,7 @@ class _Layers(Verb):
         semiring, (tables, z, _) = tile.semiring, inputs.tables(tile)
         pi = einsum("nti,ij->tnj", tile.rows.by_step, jax.lax.stop_gradient(tables.transition))
         beliefs, found = diagnose_layers(
-            semiring, tables, z, semiring.arrange(pi), self.count, self.from_token, self.with_kl
+            semiring, tables, z, tile.lengths, semiring.arrange(pi), self.count, self.from_token, self.with_kl
         )
         by_layer = jax.tree.map(lambda values: values[1:].T, found)
         return Result(by_step=tile.batch_first(beliefs), by_row=(by_layer, found.error[-1]))

@@ -11,9 +11,11 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from hmmfix import engine
 from hmmfix.dual import inputs
+from hmmfix.engine import plan
 from hmmfix.engine.tile import Recursion, Result, Rows, Tile, Verb
-from hmmfix.kernels import dual
+from hmmfix.kernels import dual, fused, fused_dual
 from hmmfix.kernels.semirings import Scaled, log_sum, lookup
+from hmmfix.kernels.symbols import rows_of
 from hmmfix.model import HMM
 from hmmfix.parameters import require_whole, safe_log
 
@@ -33,9 +35,13 @@ def surprise(
     window to window gives the sum of the uncut sequence. A row with an invalid value gets NaN.
     """
     rows = Rows(jnp.asarray(values), jnp.asarray(lengths)).padded(len(lengths), max(values.shape[1], 1))
-    tile = Tile(model, rows, Scaled(jax.dtypes.canonicalize_dtype(model.dtype)))
-    nats, carried = _through_layers(tile, layers, carried)
-    return jnp.where(tile.invalid, jnp.nan, nats), carried
+
+    def run(semiring: Scaled) -> tuple[Array, Stack]:
+        tile = Tile(model, rows, semiring)
+        nats, stack = _through_layers(tile, layers, carried)
+        return jnp.where(tile.invalid, jnp.nan, nats), stack
+
+    return fused.either(plan.fuse(Scaled(jax.dtypes.canonicalize_dtype(model.dtype)), model), run)
 
 
 def _through_layers(tile: Tile, layers: int, carried: Stack | None) -> tuple[Float[Array, " n"], Stack]:
@@ -45,10 +51,13 @@ def _through_layers(tile: Tile, layers: int, carried: Stack | None) -> tuple[Flo
     if carried is not None:
         given = semiring.arrange(jnp.asarray(carried, stack.dtype).swapaxes(0, 1))
         stack = jnp.where(jnp.isnan(given), stack, given)
-    beliefs, stack = dual.run_layers(semiring, tables, z, lengths, stack)
+    by_kernel = fused_dual.can_layer(semiring, len(tables.initial), layers)
+    beliefs, stack = (fused_dual if by_kernel else dual).run_layers(semiring, tables, z, lengths, stack)
     beliefs = semiring.arrange(beliefs)
     if (symbols := emission.as_categorical()) is not None:
-        log_p = safe_log((beliefs * lookup(symbols.table.linear().T, jnp.maximum(z, 0))).sum(-1))
+        table, seen = symbols.table.linear().T, jnp.maximum(z, 0)
+        rows = rows_of(len(table), table, seen) if semiring.fused else lookup(table, seen)
+        log_p = safe_log((beliefs * rows).sum(-1))
     else:
         # In logarithms, because the projection may have clipped the one state that an outlier leaves in e.
         log_p = log_sum(safe_log(beliefs) + z, -1) + log_total

@@ -17,6 +17,7 @@ from hmmfix.alphabet import Alphabet
 from hmmfix.data.arrays import AnyArray, namespace
 from hmmfix.data.covariates import as_lags
 from hmmfix.emissions.laws import FromCdf, Law
+from hmmfix.kernels.forms import Form, Table
 from hmmfix.part import Limits, Part
 
 if TYPE_CHECKING:
@@ -207,6 +208,10 @@ class Emission(Part):
     def as_categorical(self) -> "Categorical | None":
         """Return the family as a table of symbols if it is one, which kernels then look up in their loop."""
         return None
+
+    def kernel_form(self) -> Form | None:
+        """Return what a GPU kernel needs to score the family inside its loop. Otherwise it is given scores."""
+        return None if (symbols := self.as_categorical()) is None else Table(symbols.table)
 
     # EM. Without `statistics` and `maximise`, the M-step is a step of Newton's method.
 

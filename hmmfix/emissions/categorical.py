@@ -11,17 +11,15 @@ from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix import parameters
 from hmmfix.alphabet import MISSING, Alphabet
-from hmmfix.backend import on_cpu
 from hmmfix.constraints import PROBABILITY
 from hmmfix.emissions.base import Emission, Scorer, Weights
 from hmmfix.emissions.columns import not_whole_below
 from hmmfix.emissions.laws import Law, Table
 from hmmfix.kernels.paths import cumulative, draw
-from hmmfix.kernels.semirings import lookup, outer_sum
+from hmmfix.kernels.semirings import lookup
+from hmmfix.kernels.symbols import sum_by_symbol
 from hmmfix.part import Estimate, Layout, Limits, require_keys
 from hmmfix.probabilities import Probabilities
-
-_FEW_SYMBOLS = 128
 
 
 class Categorical(Emission):
@@ -91,10 +89,7 @@ class Categorical(Emission):
 
     def statistics(self, x: Int[Array, " n"], weights: Weights) -> Float[Array, "d V"]:
         """Return how often each state is expected to have emitted each symbol."""
-        if not on_cpu() and self.num_symbols <= _FEW_SYMBOLS:  # Its threads would queue to add to each sum.
-            return outer_sum(weights, jax.nn.one_hot(x, self.num_symbols, dtype=weights.dtype))
-        wide = weights.astype(parameters.widest_float())
-        return jax.ops.segment_sum(wide, x + 1, self.num_symbols + 1, mode="promise_in_bounds")[1:].T
+        return sum_by_symbol(x, weights, self.num_symbols)
 
     def expected_log_likelihood(self, statistics: Float[Array, "d V"]) -> Array:
         return self._probs.log_likelihood(statistics)

@@ -17,6 +17,7 @@ from hmmfix.emissions.base import Emission, Scorer, Weights
 from hmmfix.emissions.columns import sum_over_columns, weighted_means
 from hmmfix.emissions.laws import Law, Normal
 from hmmfix.emissions.moments import OF_DIAGONAL, Moments, least_variance, of_columns, of_vectors
+from hmmfix.kernels import forms
 from hmmfix.kernels.semirings import einsum
 from hmmfix.parameters import Reals
 from hmmfix.part import Estimate, Limits, Units
@@ -26,6 +27,8 @@ from hmmfix.pytree import is_traced
 LOG_2PI = math.log(2 * math.pi)
 # Up to this many, whitening is faster term by term than as a matrix product for each state.
 _FEW_COLUMNS = 4
+# A GPU kernel takes the columns in turn, so more than this many are better scored for all steps at once.
+_MOST_IN_A_KERNEL = 16
 # A variance within this factor of its floor has collapsed.
 _NEAR_FLOOR = 4
 # So has one that rests on few points, is under this share of the typical variance, and lies within another.
@@ -115,13 +118,16 @@ class Gaussian(Emission):
     def scorer(self) -> Scorer:
         return self._full_scorer() if self.is_full else self._diagonal_scorer()
 
-    def _diagonal_scorer(self) -> Scorer:
+    def kernel_form(self) -> forms.Normal | None:
+        is_plain = type(self).scorer is Gaussian.scorer and not self.is_full
+        return self._coefficients() if is_plain and math.prod(self.event_shape) <= _MOST_IN_A_KERNEL else None
+
+    def _coefficients(self) -> forms.Normal:
         variances = self.covariances_by_state
-        tables = (
-            *self._means,
-            lax.rsqrt(2 * variances),
-            -(jnp.log(variances) + LOG_2PI) / 2,
-        )
+        return forms.Normal(*self._means, lax.rsqrt(2 * variances), -(jnp.log(variances) + LOG_2PI) / 2)
+
+    def _diagonal_scorer(self) -> Scorer:
+        tables = self._coefficients()
 
         def term(x: Array, means: Array, rest: Array, scale: Array, log_peak: Array) -> Array:
             distance = _deviation(x, means, rest).astype(scale.dtype) * scale

@@ -33,9 +33,12 @@ class Answer(NamedTuple):
     batch: Batch
     results: list[Result]
     dtype: np.dtype
+    ready: device.Ready | None = None
 
     @property
     def log_likelihood(self) -> PyTree:
+        if self.ready and self.batch.wants_jax and self.batch.form != "list":
+            return self.ready.of_first if self.batch.form == "one" else self.ready.of_rows
         return self._totals(*[result.log_likelihood for result in self.results])
 
     @property
@@ -95,11 +98,13 @@ def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[PyTree]) -> Ans
         advice = (
             "pass fewer sequences at a time, or use log_likelihood, predict_top or stream, which keep less"
         )
-        memory.require(steps * width * model.dtype.itemsize, f"{verb.name} ({steps:,} x {width:,})", advice)
+        is_on_device = not backend.on_cpu() and batch.wants_jax and not mesh.shared_axes()
+        require = memory.require_on_device if is_on_device else memory.require
+        require(steps * width * model.dtype.itemsize, f"{verb.name} ({steps:,} x {width:,})", advice)
     if other := model.dynamics.stand_in(model, batch, verb, inputs):
         found = run(verb, other.model, other.batch, **other.inputs).results
         return Answer(batch, list(map(other.lift, found, batch.groups)), model.dtype)
-    bare, results = model.without_labels(), []
+    bare, results, ready = model.without_labels(), [], None
     for number, group in enumerate(batch.groups):
         rows = Rows(group.values, group.lengths, **{name: parts[number] for name, parts in inputs.items()})
         is_numpy = not inputs and type(group.values) is type(group.lengths) is np.ndarray
@@ -108,11 +113,11 @@ def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[PyTree]) -> Ans
         elif backend.on_cpu() and not mesh.shared_axes():
             result = strategy.solve(_HOST, verb, bare, rows if is_numpy else jax.tree.map(np.asarray, rows))
         else:
-            result = device.solve(verb, bare, rows)
+            result, ready = device.solve(verb, bare, rows, batch.wants_jax)
         if isinstance(result.invalid, np.ndarray) and np.count_nonzero(result.invalid):
             _raise_for_invalid(model, group, int(result.invalid.argmax()))
         results.append(result)
-    return Answer(batch, results, model.dtype)
+    return Answer(batch, results, model.dtype, ready)
 
 
 def map_each(function: TileFunction, tasks: Sequence[tuple[PyTree, Rows]], size: int) -> list[Result]:

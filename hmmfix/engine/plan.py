@@ -4,6 +4,7 @@ import functools
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from hmmfix import memory
@@ -11,7 +12,7 @@ from hmmfix.backend import on_cpu
 from hmmfix.data.arrays import AnyArray
 from hmmfix.engine.tile import Job
 from hmmfix.kernels import fused
-from hmmfix.kernels.semirings import MANY_PATHS, Semiring
+from hmmfix.kernels.semirings import MANY_PATHS, Scaled, Semiring
 from hmmfix.model import HMM
 from hmmfix.sizes import padded_length, round_up
 from hmmfix.threads import thread_count
@@ -23,21 +24,26 @@ THREADS = thread_count()
 _TILE_BYTES, _REUSED_BYTES = 4 << 20, 24 << 20
 _TIME_TILE_BYTES = 3 << 20
 _LARGEST_TILE_BYTES = 256 << 20
-_DEVICE_TILE_BYTES = 4 << 30
+# A tile takes this share of an accelerator's memory, or of this much if it does not tell.
+_SHARE_OF_DEVICE, _DEVICE_BYTES = 4, 16 << 30
 _WORTH_A_THREAD = 1 << 19
 _MOST_TO_TRANSFER = 24
 
 
 def fuse(semiring: A, model: HMM) -> A:
-    """Return the semiring with its recurrences as GPU kernels, if this model can have them."""
-    can_fuse = fused.is_available(model.num_states) and model.dynamics.has_one_matrix
-    return replace(semiring, fused=True) if can_fuse else semiring
+    """Return the semiring with GPU kernels, if this model can have them."""
+    return replace(semiring, fused=True) if fused.is_available() and model.dynamics.has_kernels else semiring
+
+
+def has_loops(model: HMM) -> bool:
+    """Tell whether this model's recurrences run whole as GPU kernels."""
+    return fused.has_loops(fuse(Scaled(model.dtype), model), model.num_states)
 
 
 def efficient_rows(states: int) -> int:
     """Return how many rows make one step of a scan worth its overhead."""
     if not on_cpu():
-        return max(2**20 // states, 1024)
+        return max(2**20 // states, 1024) * (2 if states > fused.MOST_STATES else 1)
     return min(max(round_up(8192 // states), 128), 1024)
 
 
@@ -48,11 +54,17 @@ class Work(NamedTuple):
     stored_bytes: int
 
 
+def _has_form(model: HMM) -> bool:
+    return jax.eval_shape(lambda emission: emission.kernel_form(), model.emission) is not None
+
+
 def work(job: Job, model: HMM) -> Work:
     def measure() -> Work:
-        columns = model.num_columns
-        # Around a kernel, the densities and the beliefs of all steps are held at once.
-        width = job.verb.stored_width(model) + columns + job.semiring.fused * (2 + columns) * model.num_states
+        stored, columns, d = job.verb.stored_width(model), model.num_columns, model.num_states
+        width = stored + columns
+        if fused.has_loops(job.semiring, d):
+            # What a scan would work on a step at a time is held for all steps at once.
+            width += d * (stored > 0) + (0 if _has_form(model) else (2 + columns) * d)
         return Work(model.dynamics.num_substates, width * np.dtype(job.semiring.dtype).itemsize)
 
     return model.memo(job, measure)
@@ -66,7 +78,7 @@ def tile_rows(work: Work, rows: int, steps: int, threads: int) -> int:
         fewest = min(fewest, _LARGEST_TILE_BYTES // each)
         most = min(efficient_rows(states), max(_TILE_BYTES // each, fewest, 1))
     else:
-        most = max(_DEVICE_TILE_BYTES // each, 1)
+        most = max((memory.device_bytes() or _DEVICE_BYTES) // _SHARE_OF_DEVICE // each, 1)
     tiles = -(-rows // most)
     if rows * steps * states * max(states // 16, 1) >= _WORTH_A_THREAD and rows >= 16 * threads:
         tiles = -(-tiles // threads) * threads
@@ -118,17 +130,27 @@ class Blocks(NamedTuple):
     most_passes: int = 32
 
 
-def blocks(rows: int, steps: int, states: int, slow: bool) -> Blocks | None:
+def blocks(rows: int, steps: int, states: int, slow: bool, by_kernel: bool = False) -> Blocks | None:
     """Return the blocks that widen a narrow batch or shorten a long one, or None if it needs neither."""
     wanted = efficient_rows(states) * (THREADS if on_cpu() else 1)
     # Each step of a scan costs an accelerator several launches, so there shorter blocks pay.
-    is_scan = not (on_cpu() or fused.is_available(states))
-    shortest, longest = (2048, 16384) if slow else (64 if is_scan else 256, 1024)
+    is_scan = not (on_cpu() or by_kernel)
+    shortest, longest = (2048, 16384) if slow else (64 if is_scan else 128 if by_kernel else 256, 1024)
     length = min(max(round_up(rows * steps // wanted), shortest), longest)
     is_wide = rows >= wanted // (2 if is_scan else 8) and steps <= 16 * longest
     if is_wide or steps < (4 if is_scan else 8 if on_cpu() else 16) * length:
         return None
     return Blocks(length, max(length // (4 if slow else 8), min(length // 4, 64)))
+
+
+def tensor_blocks(rows: int, steps: int, states: int) -> Blocks | None:
+    """As `blocks`, for the kernels on the tensor cores. Those want far more rows than most batches have."""
+    wanted = 32768 if states <= 64 else 8192
+    length = min(max(round_up(rows * steps // wanted), 128), 1024)
+    if steps < 4 * length:
+        return None
+    # In a batch that is nearly wide enough, a few passes already cost more than not cutting it.
+    return Blocks(length, max(length // 8, 32), min(max(steps // length // 4, 2), 32))
 
 
 def transfers_pay(rows: int, states: int) -> bool:

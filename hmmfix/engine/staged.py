@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 from hmmfix.engine import plan
 from hmmfix.engine.executor import Again, Pass, T, TileFunction
 from hmmfix.engine.tile import Job, Result, Rows
+from hmmfix.kernels.fused import unset
 from hmmfix.model import HMM
 
 _run_tile = jax.jit(lambda function, parameters, rows: function(parameters, rows), static_argnums=0)
@@ -64,7 +65,7 @@ class Staged:
 
     def repeat(self, step: Pass[T], state: T, again: Again[T]) -> tuple[T, Result]:
         state = jax.tree.map(jnp.asarray, state)
-        start = (jnp.bool_(True), state, _zeros(jax.eval_shape(step, state)[1]))
+        start = (jnp.bool_(True), state, unset(jax.eval_shape(step, state)[1]))
 
         def body(carry: PyTree) -> PyTree:
             stepped = step(carry[1])

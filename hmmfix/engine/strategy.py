@@ -17,6 +17,7 @@ from hmmfix.engine import plan
 from hmmfix.engine.blocks import solve_in_blocks
 from hmmfix.engine.executor import Executor
 from hmmfix.engine.tile import Job, Recursion, Result, Rows, Verb
+from hmmfix.kernels.fused import MOST_STATES, on_tensor_cores
 from hmmfix.kernels.semirings import LogSum, MaxPlus, Scaled, Semiring
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
@@ -28,6 +29,8 @@ _SHORT = 1024
 _FORGETS = 4e-3
 # A best path can lose a rounding error at every step, however quickly the chain forgets.
 _SHORT_PATH = 2048
+# On a GPU, a batch this wide gains too little from blocks to try them unless the chain forgets at this rate.
+_WIDE, _FORGETS_IN_A_RUN_UP = 512, 0.05
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -46,7 +49,12 @@ def _mixing(model: HMM) -> Mixing:
 
 def is_dense(model: HMM, semiring: Scaled) -> AnyArray:
     """Tell whether every transition is large enough for this semiring to need no guard."""
-    return _mixing(model).least.astype(np.float64) >= semiring.dense
+    mixing, least = _mixing(model), semiring.dense
+    if model.num_states > MOST_STATES:
+        # The least of d^2 entries is small in any model. But what underflow takes from a state is in
+        # proportion to the sum of its column, and `dense` allows for a sum of 128.
+        least *= mixing.largest_inflow.clip(1, 128).astype(np.float64) / 128
+    return mixing.least.astype(np.float64) >= least
 
 
 def forgets_quickly(model: HMM) -> bool:
@@ -78,7 +86,17 @@ class _Task(NamedTuple):
         dynamics = self.model.dynamics
         if not dynamics.can_be_cut or self.verb.recursion is Recursion.UNCUT:
             return None
-        return plan.blocks(self.sequences, self.steps, dynamics.num_substates, slow)
+        d, by_kernel = dynamics.num_substates, plan.has_loops(self.model)
+        if (
+            slow
+            or self.verb.path == "best"
+            or not (by_kernel and on_tensor_cores(Scaled(self.model.dtype), d))
+        ):
+            return plan.blocks(self.sequences, self.steps, d, slow, by_kernel)
+        is_wide = self.concrete and self.sequences >= _WIDE and self.is_short
+        if is_wide and not _mixing(self.model).forgets(_FORGETS_IN_A_RUN_UP, within=8):
+            return None
+        return plan.tensor_blocks(self.sequences, self.steps, d)
 
     def scaled(self, dtype: np.dtype) -> Scaled:
         return Scaled(dtype, guarded=not (self.concrete and is_dense(self.model, Scaled(dtype))))
@@ -134,7 +152,7 @@ def _safe_cuttings(task: _Task, is_guarded: bool) -> Iterator[tuple[plan.Blocks 
 def strategies(verb: Verb, model: HMM, count: int, steps: int, concrete: bool) -> list[Strategy]:
     """Return the ways to try, in order. If `concrete`, the choice may look at the model's values."""
     if not verb.is_exact:
-        return [Strategy(Scaled(model.dtype))]
+        return [Strategy(plan.fuse(Scaled(model.dtype), model))]
     task, ways = _Task(verb, model, count, steps, concrete), []
     fast, applies = _fast_precision(task)
     if fast is not None:

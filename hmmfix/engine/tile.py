@@ -16,8 +16,10 @@ from hmmfix.backend import on_cpu
 from hmmfix.compiling import Effort
 from hmmfix.data.arrays import AnyArray
 from hmmfix.emissions import Emission
+from hmmfix.kernels import fused
+from hmmfix.kernels.forms import Table
 from hmmfix.kernels.semirings import COARSE_LOG_DENSITY, Scaled, Semiring
-from hmmfix.kernels.sweep import Chain, Evidence, Keep, Swept, sweep
+from hmmfix.kernels.sweep import Chain, Evidence, Keep, Swept, sweep, symbol_rows
 from hmmfix.model import HMM
 from hmmfix.sizes import pad_axes
 
@@ -147,7 +149,9 @@ class Tile:
             covariates = self.clear_padding(covariates, self.active().T[..., None]).swapaxes(0, 1)
         moves, evidence = self.model.dynamics.moves(self.semiring, covariates), self._evidence()
         if (each := self.num_substates // self.model.num_states) == 1:
-            return Chain(moves, evidence)
+            return Chain(
+                moves, evidence, form=self.model.emission.kernel_form() if self.semiring.fused else None
+            )
 
         def of_substates(x: Array) -> Evidence:
             found = evidence(x)
@@ -158,7 +162,7 @@ class Tile:
     def _evidence(self) -> Callable[[Array], Evidence]:
         semiring, emission = self.semiring, self.model.emission
         if (symbols := emission.as_categorical()) is not None:
-            table = jnp.pad(semiring.numbers(symbols.table).T, ((1, 0), (0, 0)), constant_values=semiring.one)
+            table = symbol_rows(semiring, Table(symbols.table))
             return lambda x: Evidence(semiring.rows(table, x + 1), 0.0, emission.observed(x))
         score = emission.scorer()
 
@@ -261,7 +265,9 @@ class Job(NamedTuple):
         return Effort.SOME if model.dynamics.regressors.width else Effort.FULL
 
     def __call__(self, model: HMM, rows: Rows) -> Result:
-        tile = Tile(model, rows, self.semiring)
+        return fused.either(self.semiring, lambda semiring: self._run(Tile(model, rows, semiring)))
+
+    def _run(self, tile: Tile) -> Result:
         result = self.verb.run(tile)._replace(invalid=tile.invalid)
         if not self.outputs:
             result = result._replace(by_step=None, by_row=None, totals=None)

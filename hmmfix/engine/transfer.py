@@ -39,7 +39,9 @@ class _FromEachState(Verb):
         start = semiring.arrange(semiring.from_log(jnp.repeat(jnp.log(jnp.eye(d)), count, 0)))
         chain, lengths = tile.chain._replace(evidence=evidence), jnp.tile(tile.lengths, d)
         obs = tile.obs
-        if semiring.fused:  # It scores all steps at once, so the copies must be there beforehand.
+        if (
+            chain.is_fused
+        ):  # A kernel scores the observations itself, so their copies must be there beforehand.
             chain, obs = tile.chain, jnp.concatenate([obs] * d, 1)
         found = tile.result(sweep(chain, start, obs, lengths))
         logs = jnp.where(jnp.isnan(found.log_likelihood), -jnp.inf, found.log_likelihood)

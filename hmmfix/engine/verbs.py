@@ -54,7 +54,8 @@ class Continue(Verb):
 
 def _output(tile: Tile, probabilities: Array, step: FilterStep) -> Array:
     """Cast and clear a step inside the scan, which saves a pass over the whole output."""
-    return tile.clear_padding(probabilities.astype(tile.dtype), tile.semiring.spread(step.active))
+    cast = probabilities.astype(tile.dtype)
+    return cast if step.active is None else tile.clear_padding(cast, tile.semiring.spread(step.active))
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,12 @@ class PredictTop(Verb):
     def output_width(self, model: HMM) -> int:
         return 2 * self.count
 
+    def stored_width(self, model: HMM) -> int:
+        # After a GPU kernel, the symbols of all steps are ranked at once.
+        return self.output_width(model) + (
+            0 if on_cpu() else 2 * model.require_symbols("predict_top").num_symbols
+        )
+
 
 def _usable_lengths(tile: Tile, swept: Swept) -> tuple[Array, Array]:
     """Return `lengths` and `after`, with impossible and doubted rows emptied so that they add nothing."""
@@ -134,12 +141,24 @@ def _usable_lengths(tile: Tile, swept: Swept) -> tuple[Array, Array]:
     return jnp.where(alive, tile.lengths, 0), jnp.where(alive[:, None], after, 0)
 
 
-def _sweep_to_smooth(tile: Tile) -> tuple[Swept, backward.Past, backward.Future]:
-    swept = tile.sweep(keep=lambda step: (step.filtered, step.predicted))
+def _future(tile: Tile, swept: Swept) -> backward.Future:
     lengths, after = _usable_lengths(tile, swept)
     following = tile.semiring.arrange(tile.semiring.from_log(jnp.log(after)))
-    future = backward.Future(following, jnp.where(after.any(1), -1, lengths - 1))
-    return swept, backward.Past(step_numbers(tile.obs), *swept.kept), future
+    return backward.Future(following, jnp.where(after.any(1), -1, lengths - 1))
+
+
+def _sweep_to_smooth(tile: Tile) -> tuple[Swept, backward.Past, backward.Future]:
+    swept = tile.sweep(keep=lambda step: (step.filtered, step.predicted))
+    return swept, backward.Past(step_numbers(tile.obs), *swept.kept), _future(tile, swept)
+
+
+def _smooth_by_kernel(
+    tile: Tile, weights: Array | None = None, ratios: bool = False
+) -> tuple[Swept, backward.Smoothing]:
+    swept = tile.sweep(keep=lambda step: step.filtered)
+    return swept, backward.smooth_by_kernel(
+        tile.chain, tile.obs, swept, _future(tile, swept), weights, ratios
+    )
 
 
 @dataclass(frozen=True)
@@ -150,16 +169,23 @@ class Smooth(Verb):
     pairs: bool = False
 
     def run(self, tile: Tile) -> Result:
-        swept, past, future = _sweep_to_smooth(tile)
-        posterior = backward.smooth_back(tile.chain.moves, past, future)
-        smoothed, dynamics = tile.by_state(posterior.smoothed), tile.model.dynamics
-        pairs = tile.by_step(dynamics.pairs(tile.chain.moves, posterior)) if self.pairs else None
-        counts = dynamics.counts_by_row(tile.chain.moves, posterior) if self.counts else None
+        dynamics = tile.model.dynamics
+        if tile.chain.is_fused:
+            swept, (smoothed, first, posterior, _) = _smooth_by_kernel(tile, ratios=self.counts or self.pairs)
+        else:
+            swept, past, future = _sweep_to_smooth(tile)
+            posterior = backward.smooth_back(tile.chain.moves, past, future)
+            smoothed = tile.batch_first(tile.by_state(posterior.smoothed).astype(tile.dtype))
+            first = tile.probabilities(posterior.smoothed[0])
+        pairs = (
+            tile.by_step(dynamics.pairs(tile.chain.moves, posterior)) if posterior and self.pairs else None
+        )
+        counts = dynamics.counts_by_row(tile.chain.moves, posterior) if posterior and self.counts else None
         return tile.result(
             swept,
-            by_step=(tile.batch_first(smoothed.astype(tile.dtype)), pairs),
+            by_step=(smoothed.astype(tile.dtype), pairs),
             by_row=parameters.cast(counts, jnp.float64),
-            first=tile.probabilities(posterior.smoothed[0]).astype(jnp.float64),
+            first=first.astype(jnp.float64),
         )
 
     def output_width(self, model: HMM) -> int:
@@ -180,9 +206,22 @@ class Expect(Verb):
         return tile.model.emission.statistics(obs, weights), None
 
     def run(self, tile: Tile) -> Result:
-        swept, past, future = _sweep_to_smooth(tile)
         dtype, given = tile.semiring.dtype, tile.rows.by_row
         weights = jnp.ones(len(tile.lengths), dtype) if given is None else given.astype(dtype)
+        return (self._by_kernel if tile.chain.is_fused else self._by_scan)(tile, weights)
+
+    def _by_kernel(self, tile: Tile, weights: Array) -> Result:
+        swept, found = _smooth_by_kernel(tile, weights)
+        obs = tile.obs.swapaxes(0, 1)
+        statistics, by_obs = self.of_emission(
+            tile, *(lax.collapse(a, 0, 2) for a in (obs, found.probabilities))
+        )
+        by_obs = None if by_obs is None else tile.by_step(by_obs.reshape(obs.shape).swapaxes(0, 1))
+        totals, first = parameters.cast(((found.counts, statistics), found.first), jnp.float64)
+        return tile.result(swept, by_step=by_obs, totals=totals, first=first)
+
+    def _by_scan(self, tile: Tile, weights: Array) -> Result:
+        swept, past, future = _sweep_to_smooth(tile)
 
         @jax.jit  # So that finding its shapes and scanning it share one trace.
         def add_up(following: Array, past: backward.Past, obs: Array) -> PyTree:

@@ -7,12 +7,17 @@ That map is stochastic, so it cannot overflow or amplify an error, and it needs 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from hmmfix.kernels import fused
 from hmmfix.kernels.moves import Moves
 from hmmfix.kernels.semirings import Scaled, einsum, outer_sum
+from hmmfix.kernels.sweep import Chain, Scored, Swept, step_numbers
+
+# The most steps that a kernel adds up in float32.
+_LONGEST_SUM = 2048
 
 
 class Past(NamedTuple):
@@ -53,19 +58,65 @@ def smooth_back(moves: Moves, past: Past, future: Future) -> Posterior:
         smoothed = semiring.divide(joint, semiring.spread(semiring.total(joint)))
         return smoothed, (smoothed, ratio)
 
-    def by_kernel() -> tuple[Array, ...]:
-        given = (
-            moves.after(past.steps[0])[0].T,
-            future.smoothed,
-            *past[1:],
-            future.last_step - past.steps[0],
-        )
-        return fused.run("backward", semiring, given, past[1:])
-
-    smoothed, ratio = fused.choose(
-        semiring, by_kernel, lambda: lax.scan(retreat, future.smoothed, past, reverse=True)[1]
-    )
+    smoothed, ratio = lax.scan(retreat, future.smoothed, past, reverse=True)[1]
     return Posterior(past.steps, past.filtered, smoothed, ratio)
+
+
+class Smoothing(NamedTuple):
+    """What the backward kernel found. `posterior` and `counts` are there if asked for."""
+
+    probabilities: Float[Array, "rows T d"]  # Times each row's weight.
+    first: Float[Array, "rows d"]
+    posterior: Posterior | None
+    counts: Float[Array, "d d"] | None
+
+
+def smooth_by_kernel(
+    chain: Chain, obs: Array, swept: Swept, future: Future, weights: Array | None = None, ratios: bool = False
+) -> Smoothing:
+    """Smooth a sweep that kept its filtered beliefs. With `weights`, also count the moves."""
+    semiring, matrix, filtered = chain.semiring, chain.moves.after(jnp.int32(0))[0], swept.kept.swapaxes(0, 1)
+    (rows, steps, d), dtype, scored = filtered.shape, filtered.dtype, Scored.of(chain, obs)
+    layout = fused.Layout.of(semiring, d, rows, scored.form, scored.entries, is_heavy=True)
+    on_chip = (
+        weights is not None and layout.can_count(steps) and (dtype != np.float32 or steps <= _LONGEST_SUM)
+    )
+    ratios |= weights is not None and not on_chip
+    stops = jnp.where(semiring.largest(future.smoothed) > semiring.zero, steps, future.last_step + 1)
+    beliefs, pairs = (filtered.shape, dtype), ((layout.programs(rows), layout.width, layout.width), dtype)
+    first, probabilities, ratio, sums = fused.run(
+        "exact.backward",
+        (
+            *(matrix, scored.table, scored.symbols, scored.values, filtered),
+            semiring.divide(future.smoothed, swept.predicted).astype(dtype),
+            *(array.astype(jnp.int32) for array in (stops, future.last_step)),
+            jnp.ones(rows, dtype) if weights is None else weights,
+        ),
+        [
+            ((rows, d), dtype),
+            beliefs,
+            beliefs if ratios else fused.UNUSED,
+            pairs if on_chip else fused.UNUSED,
+        ],
+        (rows, steps),
+        layout.programs(rows),
+        layout.warps,
+        K=layout,
+        RATIOS=ratios,
+        PAIRS=on_chip,
+    )
+    smoothed = semiring.from_log(jnp.log(probabilities)).swapaxes(0, 1)
+    posterior = Posterior(step_numbers(obs), swept.kept, smoothed, ratio.swapaxes(0, 1)) if ratios else None
+    if weights is None:
+        counts = None
+    elif on_chip:
+        counts = sums[:, :d, :d].sum(0, dtype=jnp.float64).T * (matrix if isinstance(semiring, Scaled) else 1)
+    elif isinstance(semiring, Scaled):
+        counts = outer_sum(filtered * weights[:, None, None], ratio) * matrix
+    else:
+        assert posterior is not None
+        counts = transition_counts(chain.moves, posterior, weights)
+    return Smoothing(probabilities, first, posterior, counts)
 
 
 def pairs(moves: Moves, t: Array, filtered: Array, ratio: Array) -> Float[Array, "rows d d"]:

@@ -8,7 +8,7 @@ from jax import lax
 from jax.scipy.special import kl_div
 from jaxtyping import Array, Float, PyTree
 
-from hmmfix.kernels import dual
+from hmmfix.kernels import dual, fused_dual
 from hmmfix.kernels.semirings import Semiring, einsum
 
 
@@ -24,12 +24,16 @@ def diagnose_layers(
     semiring: Semiring,
     tables: dual.Tables,
     z: Array,
+    lengths: Array,
     pi: Array,
     count: int,
     from_token: bool,
     with_kl: bool,
 ) -> tuple[Array, Diagnostics]:
     """Return the last layer's beliefs and every layer's diagnostics, over the steps where `pi` is not 0."""
+    if fused_dual.can_layer(semiring, len(tables.initial), count) and not with_kl:
+        data = fused_dual.Sequences.of(tables, z, lengths)
+        return _by_kernel(semiring, data, pi.swapaxes(0, 1), count, from_token)
     has_belief, step_layers = semiring.total(pi) != 0, dual.layer_stepper(semiring, tables, from_token)
 
     def divergence(beliefs: Array) -> Array | None:
@@ -57,3 +61,16 @@ def diagnose_layers(
     if found.kl is not None:
         found = found._replace(kl=found.kl / jnp.maximum(has_belief.sum(0), 1).astype(pi.dtype)[None])
     return beliefs, found
+
+
+def _by_kernel(
+    semiring: Semiring, data: fused_dual.Sequences, pi: Array, count: int, from_token: bool
+) -> tuple[Array, Diagnostics]:
+    has_belief, stack = semiring.total(pi) != 0, dual.first_stack(semiring, data.tables, len(pi), count)
+    worst = []
+    for layer in fused_dual.each_layer(semiring, data, stack, from_token):
+        beliefs, mass = dual.project(semiring, jnp.where(has_belief[..., None], layer, 1))
+        found = lax.stop_gradient(jnp.stack([semiring.total(abs(beliefs - pi)), mass - 1]))
+        worst.append(jnp.where(has_belief[None], found, 0).max(2, initial=0))
+    error, removed = jnp.stack(worst, 1)
+    return jnp.where(has_belief[..., None], beliefs, 0).swapaxes(0, 1), Diagnostics(error, removed, None)

@@ -20,14 +20,14 @@ from hmmfix.kernels.sweep import step_numbers
 # With fewer numbers than this in a step, starting an operation costs more than running it.
 _NARROW = 128
 # Above this, 1 - e would cancel, so the other outcomes are added up instead.
-_NEARLY_CERTAIN = 0.75
+NEARLY_CERTAIN = 0.75
 
 Guess = Callable[[Array], Array]
 
 
 def _complement(e: Array, total: Array | float, axis: int) -> Array:
     """Return `total - e`, where `total` is the sum along the axis."""
-    is_dominant = e > _NEARLY_CERTAIN
+    is_dominant = e > NEARLY_CERTAIN
     return jnp.where(is_dominant, jnp.where(is_dominant, 0, e).sum(axis, keepdims=True), total - e)
 
 
@@ -57,7 +57,7 @@ class Tables(NamedTuple):
         e, not_e = self.rows(semiring, z)
         if self.likelihood is not None:
             return jnp.log(e), jnp.log(not_e)
-        log_e, is_dominant = semiring.arrange(z), e > _NEARLY_CERTAIN
+        log_e, is_dominant = semiring.arrange(z), e > NEARLY_CERTAIN
         others = log_sum(jnp.where(is_dominant, -jnp.inf, log_e), semiring.state_axis)
         return log_e, jnp.where(is_dominant, semiring.spread(others), jnp.log(not_e))
 
@@ -92,9 +92,13 @@ def _ratio(a: Array, b: Array, defined: Array) -> Array:
     return jnp.where(defined, _quotient(a, jnp.where(defined, b, 1)), 0)
 
 
+def least_divisor(dtype: np.dtype) -> float:
+    return 256 * float(np.finfo(dtype).tiny)
+
+
 def _is_nonzero(p: Array) -> Array:
     """Tell whether p can be divided by. NaN passes, so that it shows in the result."""
-    return ~(abs(p) < 256 * float(np.finfo(p.dtype).tiny))
+    return ~(abs(p) < least_divisor(p.dtype))
 
 
 def _scan(
@@ -188,8 +192,8 @@ def _advance(semiring: Semiring, mix: Mixer, nu: Array, evidence: tuple[Array, .
     return mix((nu + gained * rho) * e + (nu - lost * rho) * not_e)
 
 
-def apply_map(semiring: Semiring, tables: Tables, z: Array, rho: Guess) -> Array:
-    """Given rho_0..rho_{T-1}, return N(rho) at steps 1..T by the adjoint, in O(T d^2)."""
+def apply_map(semiring: Semiring, tables: Tables, z: Array, rho: Guess, start: Array) -> Array:
+    """Given rho_0..rho_{T-1} and nu_0, return N(rho) at steps 1..T by the adjoint, in O(T d^2)."""
     mix = semiring.mixer(tables.transition)
 
     def prepare(s: Array, z: Array) -> tuple[Array, ...]:
@@ -199,18 +203,28 @@ def apply_map(semiring: Semiring, tables: Tables, z: Array, rho: Guess) -> Array
         nu = _advance(semiring, mix, nu, evidence)
         return nu, nu
 
-    start = tables.start(semiring, z.shape[1])
     return _scan(prepare, advance, start, (step_numbers(z), z), start.size, False)
 
 
-def _clip(beliefs: Array) -> Array:
+def clip(beliefs: Array) -> Array:
     return jnp.where(beliefs <= 0, 0, beliefs)
 
 
 def project(semiring: Semiring, beliefs: Array) -> tuple[Array, Array]:
     """Clip to non-negative values and renormalise; also return the mass before renormalising."""
-    mass = semiring.total(_clip(beliefs))
-    return _clip(beliefs) / semiring.spread(mass), mass
+    mass = semiring.total(clip(beliefs))
+    return clip(beliefs) / semiring.spread(mass), mass
+
+
+def first_guesser(semiring: Semiring, tables: Tables, from_token: bool) -> Callable[[Array], Array]:
+    """Return the first guess after a step, given its e: uniform, or what that step alone suggests."""
+    mix = semiring.mixer(tables.transition)
+
+    def guess(e: Array) -> Array:
+        uniform, mass = jnp.full_like(e, 1 / len(tables.initial)), semiring.spread(semiring.total(e))
+        return mix(jnp.where(mass > 0, _ratio(e, mass, mass > 0), uniform)) if from_token else uniform
+
+    return guess
 
 
 def layer_stepper(semiring: Semiring, tables: Tables, from_token: bool) -> Callable[[Array, Array], Array]:
@@ -219,19 +233,15 @@ def layer_stepper(semiring: Semiring, tables: Tables, from_token: bool) -> Calla
     A layer reads the one below at the same step only, so the layers run side by side like a batch, and
     none has to be stored. A gain ignores its guess's mass, so here clipping is the whole projection.
     """
-    mix = semiring.mixer(tables.transition)
+    mix, guess = semiring.mixer(tables.transition), first_guesser(semiring, tables, from_token)
 
     def step(stack: Array, z: Array) -> Array:
         e, not_e = tables.rows(semiring, z)
-        guess = jnp.full_like(e, 1 / len(tables.initial))
-        if from_token:
-            mass = semiring.spread(semiring.total(e))
-            guess = mix(jnp.where(mass > 0, _ratio(e, mass, mass > 0), guess))
 
         def advance(nu: Array, below: Array) -> Array:
-            return _advance(semiring, mix, nu, _evidence(semiring, _clip(below), e, not_e))
+            return _advance(semiring, mix, nu, _evidence(semiring, clip(below), e, not_e))
 
-        return jnp.concatenate([guess[None], jax.vmap(advance)(stack[1:], stack[:-1])])
+        return jnp.concatenate([guess(e)[None], jax.vmap(advance)(stack[1:], stack[:-1])])
 
     return step
 

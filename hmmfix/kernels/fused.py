@@ -1,16 +1,21 @@
 """Running a recurrence as one GPU kernel, where a scan would launch several for each step."""
 
 import functools
+import importlib
 import importlib.util
+import math
 import warnings
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from hmmfix import backend
@@ -18,82 +23,192 @@ from hmmfix.kernels.semirings import MaxPlus, Scaled, Semiring
 from hmmfix.sizes import round_up
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Semiring)
+Like = tuple[tuple[int, ...], DTypeLike]
 
-# The transition matrix lives in registers.
+# The transition matrix stays on chip.
 MOST_STATES = 128
-_STEPS_FETCHED_AHEAD = 6
+# So do the sums of pairs, up to this many states.
+_MOST_TO_COUNT = 64
+# A product on the tensor cores has at least this many rows and columns,
+_LEAST_TILE = 16
+# and is fastest with four times the rows, if that leaves most of a large GPU a program to run.
+_MANY_ROWS = 4096
+# An array that a kernel does not touch in this build.
+UNUSED: Like = ((1,), np.float32)
+
+
+class CannotBuild(Exception):
+    """jax-triton, Triton, JAX and the GPU can each be too old for another, or the GPU too small."""
 
 
 @functools.cache
-def _works() -> bool:
-    """Try a small sweep: jax-triton, Triton, JAX and the GPU can each be too old for another."""
-    if importlib.util.find_spec("jax_triton") is None:
-        return False
-    matrix, start, ones = (
-        np.array([[0.5, 0.5], [0, 1]], "f4"),
-        np.eye(2, dtype="f4"),
-        np.ones((8, 2, 2), "f4"),
-    )
-    like = ones, ones, ones[..., 0], start, start
-    sweep = jax.jit(lambda *given: run("forward", Scaled(ones.dtype), given, like, BOUND=0, FRESH=0)[1])
+def _is_installed() -> bool:
+    return importlib.util.find_spec("jax_triton") is not None
+
+
+def is_available() -> bool:
+    return backend.platform() == "gpu" and _is_installed()
+
+
+def has_loops(semiring: Semiring, states: int) -> bool:
+    """Tell whether whole recurrences run as kernels. With more states, only single products do."""
+    return semiring.fused and states <= MOST_STATES
+
+
+def on_tensor_cores(semiring: Semiring, states: int) -> bool:
+    return isinstance(semiring, Scaled) and semiring.dtype == np.float32 and 2 * states > _LEAST_TILE
+
+
+def choose(by_kernel: Callable[[], T], by_scan: Callable[[], T]) -> T:
+    """Use the kernels if they can be built, and if the arrays turn out to lie on an NVIDIA GPU."""
     try:
-        with backend.eagerly(), jax.set_mesh(None):
-            predicted = np.asarray(sweep(matrix, start, ones, np.full(2, 8, np.int32)))
-        np.testing.assert_allclose(predicted[-1], np.linalg.matrix_power(matrix, 8), rtol=1e-5)
-    except Exception as error:  # They share no narrower kind.
-        warnings.warn(f"jax-triton cannot run here, so hmmfix uses slower scans: {error!r}", stacklevel=1)
-        return False
-    return True
+        return lax.platform_dependent(cuda=by_kernel, default=by_scan)
+    except CannotBuild:
+        return by_scan()
 
 
-def is_available(states: int) -> bool:
-    return states <= MOST_STATES and backend.platform() == "gpu" and _works()
+def either(semiring: S, run: Callable[[S], T]) -> T:
+    """Run with the kernels if the semiring asks for them and `choose` agrees, and otherwise without."""
+    if not semiring.fused:
+        return run(semiring)
+    return choose(lambda: run(semiring), lambda: run(replace(semiring, fused=False)))
 
 
-def choose(semiring: Semiring, by_kernel: Callable[[], T], by_scan: Callable[[], T]) -> T:
-    """Use the kernel if the semiring asks for it and the arrays turn out to lie on an NVIDIA GPU."""
-    return lax.platform_dependent(cuda=by_kernel, default=by_scan) if semiring.fused else by_scan()
+@dataclass(frozen=True)
+class Layout:
+    """What a kernel is compiled for. `entries` counts the rows of a table, or a normal law's columns."""
+
+    sum: str  # "plain" for probabilities, and "log" or "max" for their logarithms.
+    zero: float
+    one: float
+    tiny: float
+    states: int
+    width: int
+    rows: int
+    warps: int
+    on_tensor_cores: bool
+    form: str  # "table", "normal", or "given" if the likelihoods are passed in.
+    entries: int
+
+    @classmethod
+    def of(
+        cls,
+        semiring: Semiring,
+        states: int,
+        rows: int,
+        form: str = "given",
+        entries: int = 0,
+        is_heavy: bool = False,
+    ) -> "Layout":
+        """Lay out a kernel for this many rows. One that `is_heavy` holds many tiles at once."""
+        width, is_product = max(round_up(states), 2), on_tensor_cores(semiring, states)
+        if not is_product:  # A thread for each belief, and few of the matrix's numbers for each thread.
+            each = (64 if width < _LEAST_TILE else 32) // width or 1
+            warps = max(width * width * np.dtype(semiring.dtype).itemsize // 8192, 1)
+        elif rows >= _MANY_ROWS or width == MOST_STATES:
+            each, warps = 64, 8 if is_heavy and width >= 64 else 4
+        else:
+            each, warps = _LEAST_TILE, 4 if width == 64 else 1
+        kind = "plain" if isinstance(semiring, Scaled) else "max" if isinstance(semiring, MaxPlus) else "log"
+        numbers = semiring.zero, semiring.one, float(np.finfo(semiring.dtype).tiny)
+        return cls(kind, *numbers, states, width, each, warps, is_product, form, entries)
+
+    def programs(self, rows: int) -> int:
+        return -(-rows // self.rows)
+
+    def can_count(self, steps: int) -> bool:
+        """Tell whether a program has room to sum pairs, and its sums are smaller than the pairs' factors."""
+        return self.width <= min(_MOST_TO_COUNT, steps * self.rows)
 
 
-def _shape_of_program(width: int, itemsize: int) -> tuple[int, int]:
-    """Return a program's rows and warps: a thread for each belief, and few of the matrix's numbers each."""
-    return max(32 // width, 1), max(width * width * itemsize // 8192, 1)
+class _Build(NamedTuple):
+    """All that a kernel's machine code depends on. Sizes are passed in an array, so none is among it."""
+
+    name: str
+    warps: int
+    inputs: tuple[np.dtype, ...]
+    outputs: tuple[np.dtype, ...]
+    constants: tuple[tuple[str, Hashable], ...]
+
+    def kernel(self) -> object:
+        module, name = self.name.split(".")
+        return getattr(importlib.import_module(f"hmmfix.kernels.triton.{module}"), name)
 
 
-def _call(name: str, arrays: tuple[Array, ...], sizes: tuple[int, int], **options: object) -> list[Array]:
+def _call(
+    build: _Build, arrays: Sequence[Array], shapes: Sequence[tuple[int, ...]], grid: int
+) -> list[Array]:
     import jax_triton
 
-    from hmmfix.kernels import triton_loops
+    return jax_triton.triton_call(
+        *arrays,
+        kernel=build.kernel(),
+        out_type=list(map(jax.ShapeDtypeStruct, shapes, build.outputs)),
+        grid=grid,
+        name=build.name,
+        num_warps=build.warps,
+        num_stages=1,
+        backend_options={"enable_fp_fusion": True},  # Newer Tritons warn if it is left open.
+        **dict(build.constants),
+    )
 
-    options["backend_options"] = {"enable_fp_fusion": True}  # Newer Tritons warn if it is left open.
-    return jax_triton.triton_call(*arrays, *sizes, kernel=getattr(triton_loops, name), name=name, **options)
+
+def _idle(build: _Build) -> Callable[[], list[Array]]:
+    """Return a launch of the kernel on no model, in which it touches nothing."""
+    arrays = [np.zeros(4, dtype) for dtype in (np.int32, *build.inputs)]
+    return lambda: _call(build, list(map(jnp.asarray, arrays)), [(4,)] * len(build.outputs), 1)
+
+
+def _launch_idle(build: _Build) -> None:
+    with jax.enable_x64(True):
+        jax.block_until_ready(jax.jit(_idle(build))())
+
+
+@functools.cache
+def _can_build(build: _Build) -> bool:
+    """Build and launch a kernel now, since inside the caller's program a failure could not be caught.
+
+    The real launch finds the code cached. A new thread has none of the caller's traces, meshes or settings.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        error = thread.submit(_launch_idle, build).exception()
+    if error is not None:
+        warnings.warn(
+            f"the GPU kernel {build.name} cannot run here, so hmmfix uses slower scans: {error!r:.500}",
+            stacklevel=1,
+        )
+    return error is None
+
+
+def unset(shapes: T) -> T:
+    """Return arrays for a loop to overwrite. Zeroing them would cost a GPU as much as filling them."""
+    return jax.tree.map(
+        lambda leaf: (jnp.zeros if backend.on_cpu() else lax.empty)(leaf.shape, leaf.dtype), shapes
+    )
 
 
 def run(
     name: str,
-    semiring: Semiring,
-    arrays: tuple[Array, ...],
-    outputs: Sequence[Array | np.ndarray | jax.ShapeDtypeStruct],
-    **constants: object,
-) -> tuple[Array, ...]:
-    """Run a program of `triton_loops`, whose third array is `[T, rows, d]`, for results like `outputs`.
-
-    It can be mapped over, but not differentiated.
-    """
-    steps, rows, states = arrays[2].shape
-    width = round_up(states)
-    each, warps = _shape_of_program(width, np.dtype(semiring.dtype).itemsize)
-    kind = "plain" if isinstance(semiring, Scaled) else "max" if isinstance(semiring, MaxPlus) else "log"
-    constants |= {"SUM": kind, "TINY": float(np.finfo(semiring.dtype).tiny), "D": states, "WIDTH": width}
-    constants |= {"ROWS": each, "AHEAD": _STEPS_FETCHED_AHEAD}
-    shapes = [(output.shape, output.dtype) for output in outputs]
+    arrays: Sequence[Array | None],
+    outputs: Sequence[Like],
+    sizes: Sequence[int],
+    programs: int,
+    warps: int,
+    **constants: Hashable,
+) -> list[Array]:
+    """Run a kernel of `kernels/triton`, or raise `CannotBuild`. It can be mapped over, but not differentiated."""
+    given = [jnp.zeros(*UNUSED) if array is None else array for array in arrays]
+    dtypes = tuple(array.dtype for array in given), tuple(np.dtype(dtype) for _, dtype in outputs)
+    build = _Build(name, warps, *dtypes, tuple(constants.items()))
+    if not (programs and all(math.prod(shape) for shape, _ in outputs) and _can_build(build)):
+        raise CannotBuild(name)
 
     @custom_vmap
     def for_each_model(*arrays: Array) -> list[Array]:
         models = len(arrays[0])
-        like = [jax.ShapeDtypeStruct((models, *shape), dtype) for shape, dtype in shapes]
-        grid = (-(-rows // each), models)
-        return _call(name, arrays, (steps, rows), out_type=like, grid=grid, num_warps=warps, **constants)
+        shapes = [(models, *shape) for shape, _ in outputs]
+        return _call(build, (jnp.array([models, *sizes], jnp.int32), *arrays), shapes, models * programs)
 
     @for_each_model.def_vmap
     def as_more_models(size: int, is_batched: list[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
@@ -104,4 +219,4 @@ def run(
         found = for_each_model(*(lax.collapse(array, 0, 2) for array in whole))
         return [array.reshape(size, -1, *array.shape[1:]) for array in found], [True] * len(found)
 
-    return tuple(array[0] for array in for_each_model(*(array[None] for array in arrays)))
+    return [array[0] for array in for_each_model(*(array[None] for array in given))]

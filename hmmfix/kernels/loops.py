@@ -19,9 +19,9 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from hmmfix import backend
 from hmmfix.kernels import paths
-from hmmfix.kernels.backward import Future, Past, Posterior
+from hmmfix.kernels.backward import Future, Posterior
 from hmmfix.kernels.moves import Moves
-from hmmfix.kernels.semirings import LogSum, Scaled, Semiring, lookup
+from hmmfix.kernels.semirings import LogSum, lookup
 from hmmfix.kernels.sweep import Chain, Evidence, FilterStep, Flushed, Keep, Swept, guard_of, log_term
 
 C = TypeVar("C")
@@ -33,7 +33,9 @@ _RUN_BYTES = 192 << 10
 _LONGEST_RUN = {4: 64, 8: 1024}
 
 
-def _loop(step: Callable[[C, PyTree], tuple[C, PyTree]], carry: C, steps: PyTree, reverse: bool = False) -> tuple[C, PyTree]:
+def _loop(
+    step: Callable[[C, PyTree], tuple[C, PyTree]], carry: C, steps: PyTree, reverse: bool = False
+) -> tuple[C, PyTree]:
     from jax.experimental.scheduling_groups import xla_metadata_call
 
     def scan() -> tuple[C, PyTree]:
@@ -85,7 +87,9 @@ def _evidence(chain: Chain, lengths: Array, t: Array, x: Array) -> Evidence:
     return found._replace(log_scale=jnp.broadcast_to(found.log_scale, lengths.shape))
 
 
-def _sweep_run(chain: Chain, start: Array, bound: Array | None, steps: Array, obs: Array, lengths: Array) -> _Run:
+def _sweep_run(
+    chain: Chain, start: Array, bound: Array | None, steps: Array, obs: Array, lengths: Array
+) -> _Run:
     semiring, mix = chain.semiring, functools.partial(chain.moves.forward, jnp.int32(0))
     evidence = jax.vmap(functools.partial(_evidence, chain, lengths))(steps, obs)
     guard = guard_of(semiring)
@@ -152,12 +156,16 @@ def sweep(
 
     def advance(so_far: _Progress, run: tuple[Array, Array]) -> tuple[_Progress, PyTree]:
         traced = jax.jit(sweep_on)  # So that finding its shapes and running it share one trace.
-        blank = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), traced.eval_shape(so_far, *run)[1])
+        blank = jax.tree.map(
+            lambda like: jnp.zeros(like.shape, like.dtype), traced.eval_shape(so_far, *run)[1]
+        )
         return lax.cond(run[0][0] < lengths.max(), lambda: traced(so_far, *run), lambda: (so_far, blank))
 
     bound = jnp.full_like(start, Flushed.at_start(guard)) if guard else None
     rows = len(lengths)
-    begun = _Progress(jnp.zeros(rows, jnp.float64), (start, bound), (start, bound), jnp.zeros(rows, start.dtype))
+    begun = _Progress(
+        jnp.zeros(rows, jnp.float64), (start, bound), (start, bound), jnp.zeros(rows, start.dtype)
+    )
     done, kept = lax.scan(advance, begun, in_runs(start, (jnp.arange(len(obs), dtype=jnp.int32), obs)))
     (last, lost), total = done.last, done.total
     end = jnp.where(semiring.spread(lengths > 0), chain.moves.forward(jnp.int32(0), last), start)
@@ -199,7 +207,9 @@ def trace_back(
     """Do as `paths.trace_back` for one run, looking only at the few states that lead to the next one."""
     semiring, rows = moves.semiring, jnp.arange(len(lengths), dtype=jnp.int32)
     if moves.ways_in is None:
-        return paths.trace_back(moves, filtered, lengths, following, uniform, _loop if uniform is None else lax.scan)
+        return paths.trace_back(
+            moves, filtered, lengths, following, uniform, _loop if uniform is None else lax.scan
+        )
     sources, weights = moves.ways_in
     by_way, filtered = replace(semiring, rows_last=True), semiring.arrange(filtered)
     at_end = jnp.clip(lengths - 1, 0, len(filtered) - 1)
@@ -209,9 +219,13 @@ def trace_back(
     def retreat(later: Array, step: tuple[Array, Array | None]) -> tuple[Array, Array]:
         (t, uniform), known = step, jnp.maximum(later, 0)
         ways = lookup(sources, known).T
-        scores = by_way.times(lookup(beliefs, (t * len(rows) + rows) * states + ways), lookup(weights, known).T)
+        scores = by_way.times(
+            lookup(beliefs, (t * len(rows) + rows) * states + ways), lookup(weights, known).T
+        )
         way = paths.pick(by_way, scores, uniform)
-        state = jnp.where(later >= 0, lookup(sources.ravel(), known * len(ways) + jnp.minimum(way, len(ways) - 1)), final)
+        state = jnp.where(
+            later >= 0, lookup(sources.ravel(), known * len(ways) + jnp.minimum(way, len(ways) - 1)), final
+        )
         state = jnp.where(t < lengths, state, -1)
         return state, state
 

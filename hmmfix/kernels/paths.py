@@ -1,6 +1,7 @@
 """Drawing or choosing one state a step: forward from the chain, or backward from a sweep."""
 
-import jax
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,6 +16,8 @@ from hmmfix.kernels.sweep import step_numbers
 # Picking this few in turn is faster than XLA's selection, which takes one row at a time.
 _FEW_PICKS = 4
 _MOST_MOVES = 1 << 27
+# The most states whose scores a GPU kernel holds in registers.
+_MOST_TO_TRACE = 8192
 # Up to this many states, a product by a triangle of ones is the faster cumulative sum.
 _FEW_TO_SUM = 64
 
@@ -118,11 +121,26 @@ def trace_back(
         state = jnp.where(t < lengths, state, -1)
         return state, state
 
-    def by_kernel() -> Array:
-        transposed = moves.after(jnp.int32(0))[0].T
-        given = (transposed, following, filtered, lengths if uniform is None else uniform, lengths)
-        path = jax.ShapeDtypeStruct(filtered.shape[:2], "int32")
-        return fused.run("trace_back", semiring, given, [path])[0]
+    if semiring.fused and d <= _MOST_TO_TRACE:
+        return _trace_by_kernel(moves, filtered.swapaxes(0, 1), lengths, following, uniform).T
+    return lax.scan(retreat, following, (step_numbers(filtered), filtered, uniform), reverse=True)[1]
 
-    steps = (step_numbers(filtered), filtered, uniform)
-    return fused.choose(semiring, by_kernel, lambda: lax.scan(retreat, following, steps, reverse=True)[1])
+
+def _trace_by_kernel(
+    moves: Moves, filtered: Array, lengths: Array, following: Array, uniform: Array | None
+) -> Array:
+    rows, steps, d = filtered.shape
+    layout = fused.Layout.of(moves.semiring, d, rows)
+    # No matrix is held here, so the warps go by the states alone.
+    layout = replace(layout, rows=max(32 // layout.width, 1), warps=min(max(layout.width // 256, 1), 16))
+    transposed, uniform = moves.after(jnp.int32(0))[0].T, None if uniform is None else uniform.T
+    return fused.run(
+        "exact.trace_back",
+        (transposed, following.astype(jnp.int32), filtered, uniform, lengths.astype(jnp.int32)),
+        [((rows, steps), np.int32)],
+        (rows, steps),
+        layout.programs(rows),
+        layout.warps,
+        K=layout,
+        AHEAD=6 if d <= fused.MOST_STATES else 1,
+    )[0]

@@ -28,6 +28,8 @@ _FEW_STATES = 6
 _SHORT_TABLE = 8
 # From this many rows on, the batch axis fills the vector registers.
 MANY_PATHS = 32
+# From this many columns on, the tensor cores save more on outer products than splitting the factors costs.
+_WORTH_SPLITTING = 1024
 # Past this, float32's spacing between log-densities would show in the beliefs.
 COARSE_LOG_DENSITY = 64.0
 
@@ -45,9 +47,26 @@ def outer_sum(a: Float[Array, "... i"], b: Float[Array, "... j"]) -> Float[Array
     if on_cpu():
         return einsum("...i,...j->ij", a, b)
     # An accelerator takes all steps at once, which is too many for float32 and too narrow for one product.
-    a, b, size = lax.collapse(a, 0, -1), lax.collapse(b, 0, -1), max(512, 4 * b.shape[-1])
+    is_wide = a.dtype == b.dtype == np.float32 and min(a.shape[-1], b.shape[-1]) >= _WORTH_SPLITTING
+    a, b = lax.collapse(a, 0, -1), lax.collapse(b, 0, -1)
+    size = 2048 if is_wide else max(512, 4 * b.shape[-1])
     a, b = (pad_axes(rows, len(a) + -len(a) % size).reshape(-1, size, rows.shape[1]) for rows in (a, b))
-    return einsum("cni,cnj->cij", a, b).sum(0, dtype=jax.dtypes.canonicalize_dtype(np.float64))
+    if is_wide:
+        a, b = in_three_parts(a, 1, is_left=True), in_three_parts(b, 1, is_left=False)
+    sums = (functools.partial(jnp.einsum, precision=lax.Precision.HIGH) if is_wide else einsum)(
+        "cni,cnj->cij", a, b
+    )
+    return sums.sum(0, dtype=jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def in_three_parts(factor: Array, axis: int, is_left: bool) -> Array:
+    """Lay a float32 factor out along the axis of a product, so that tensor cores lose none of its digits.
+
+    They keep 11 bits, so each number is split in two. The product of the low halves is too small to count.
+    """
+    high = lax.reduce_precision(factor, 8, 10)
+    low = lax.reduce_precision(factor - high, 8, 10)
+    return jnp.concatenate([low, high, high] if is_left else [high, low, high], axis)
 
 
 def lookup(table: Array, index: Array, axis: int = 0) -> Array:
@@ -63,7 +82,7 @@ class Semiring(ABC):
     dtype: np.dtype
     rows_last: bool = False
     guarded: bool = False
-    fused: bool = False  # Whether the recurrences run as GPU kernels, which have no derivative.
+    fused: bool = False  # Whether GPU kernels do the work. They have no derivative.
     zero: ClassVar[float]
     one: ClassVar[float]
     # From this many states on, they fill the registers well enough, and a gather moves whole rows.

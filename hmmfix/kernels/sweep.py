@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from hmmfix.kernels import fused
+from hmmfix.kernels.forms import Form, Normal, Table
 from hmmfix.kernels.moves import Moves
-from hmmfix.kernels.semirings import MaxPlus, Mixer, Scaled, Semiring
+from hmmfix.kernels.semirings import COARSE_LOG_DENSITY, MaxPlus, Mixer, Scaled, Semiring
 
 
 def step_numbers(steps: Array) -> Int[Array, " T"]:
@@ -34,10 +35,16 @@ class Chain(NamedTuple):
     moves: Moves
     evidence: Callable[[Array], Evidence]
     last_step: Int[Array, " rows"] | None = None  # Where the ending of a sequence counts as evidence.
+    form: Form | None = None  # The same evidence, as a GPU kernel scores it.
 
     @property
     def semiring(self) -> Semiring:
         return self.moves.semiring
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether its recurrences run as GPU kernels."""
+        return self.moves.matrix is not None and fused.has_loops(self.semiring, len(self.moves.matrix))
 
     def with_ending(self, t: Array, evidence: Evidence, active: Array) -> Evidence:
         """In a chain that ends by chance, both ending and going on through a gap have a probability."""
@@ -56,7 +63,8 @@ class FilterStep(NamedTuple):
     filtered: Array
     predicted: Array
     log_likelihood: Float[Array, " rows"]
-    active: Bool[Array, " rows"]  # Whether the step lies within the row's length.
+    # Whether the step lies within the row's length; or None, if the beliefs past it are already zeros.
+    active: Bool[Array, " rows"] | None
 
 
 Keep = Callable[[FilterStep], PyTree]
@@ -122,8 +130,7 @@ def sweep(
     With `resumable`, the final beliefs are those at each row's own length, and even the smallest
     of them are right in relative terms, as they must be if later evidence is to revive a state.
     """
-    given = (chain, start, obs, lengths, keep, resumable)
-    swept, flushed = fused.choose(chain.semiring, lambda: _by_kernel(*given), lambda: _by_scan(*given))
+    swept, flushed = (_by_kernel if chain.is_fused else _by_scan)(chain, start, obs, lengths, keep, resumable)
     if not (guard := _guard(chain.semiring)):
         return swept
     harmless = flushed.is_harmless(guard, swept.predicted, 0.0 if resumable else guard.negligible)
@@ -162,31 +169,76 @@ def _by_scan(
     return Swept(total, end, last, kept), flushed
 
 
+class Scored(NamedTuple):
+    """Observations as the kernels take them, with the rows first. `symbols` is -1 in any family's gaps."""
+
+    form: str
+    entries: int
+    table: Array | None
+    symbols: Int[Array, "rows T"]
+    values: Array | None
+    log_scale: Float[Array, "rows T"] | None = None
+
+    @classmethod
+    def of(cls, chain: Chain, obs: Array) -> "Scored":
+        form, obs = chain.form, obs.swapaxes(0, 1)
+        if isinstance(form, Table):
+            table = symbol_rows(chain.semiring, form)
+            return cls("table", len(table), table, obs, None)
+        if isinstance(form, Normal):
+            values = obs.reshape(*obs.shape[:2], -1)
+            table = jnp.stack([part.reshape(len(part), -1).T for part in form], 1)
+            return cls("normal", len(table), table, -jnp.isnan(values).all(2).astype(jnp.int32), values)
+        likelihood, log_scale, observed = chain.evidence(lax.collapse(obs, 0, 2))
+        shape, log_scale = obs.shape[:2], jnp.where(observed, log_scale, 0).astype(jnp.float64)
+        symbols = observed.astype(jnp.int32).reshape(shape) - 1
+        return cls("given", 0, None, symbols, likelihood.reshape(*shape, -1), log_scale.reshape(shape))
+
+
+def symbol_rows(semiring: Semiring, table: Table) -> Float[Array, "V+1 d"]:
+    """Return each symbol's likelihoods, after a row for a gap."""
+    return jnp.pad(semiring.numbers(table.probs).T, ((1, 0), (0, 0)), constant_values=semiring.one)
+
+
+def _is_kept(keep: Keep, beliefs: Array) -> list[bool]:
+    """Tell which of `filtered`, `predicted` and `log_likelihood` are read, so that no other is stored."""
+    like = beliefs, beliefs, jnp.zeros(len(beliefs), jnp.float64)
+    jaxpr = jax.make_jaxpr(lambda *step: keep(FilterStep(*step, None)))(*like).jaxpr
+    read = {id(name) for names in (jaxpr.outvars, *(line.invars for line in jaxpr.eqns)) for name in names}
+    return [id(name) in read for name in jaxpr.invars]
+
+
 def _by_kernel(
     chain: Chain, start: Array, obs: Array, lengths: Array, keep: Keep, resumable: bool
 ) -> tuple[Swept, PyTree]:
-    """Leave only the recurrence to the kernel, and do the rest for all steps at once."""
-    semiring, guard, (steps, rows) = chain.semiring, _guard(chain.semiring), obs.shape[:2]
-    evidence = jax.tree.map(
-        lambda part: part.reshape(steps, rows, *part.shape[1:]) if jnp.ndim(part) else part,
-        chain.evidence(lax.collapse(obs, 0, 2)),
+    semiring, guard, (steps, rows), d = chain.semiring, _guard(chain.semiring), obs.shape[:2], start.shape[1]
+    scored, is_kept, is_single = Scored.of(chain, obs), _is_kept(keep, start), start.dtype == np.float32
+    layout = fused.Layout.of(semiring, d, rows, scored.form, scored.entries, bool(guard) or resumable)
+    belief, beliefs = (start.shape, start.dtype), ((rows, steps, d), start.dtype)
+    by_step = [beliefs, beliefs, ((rows, steps), np.float64)]
+    total, end, last, bound, peak, *stored = fused.run(
+        "exact.forward",
+        (chain.moves.matrix, scored.table, scored.symbols, scored.values, start, lengths.astype(jnp.int32)),
+        [((rows,), np.float64), belief, belief, belief, ((rows, 1), start.dtype)]
+        + [like if wanted else fused.UNUSED for like, wanted in zip(by_step, is_kept, strict=True)],
+        (rows, steps),
+        layout.programs(rows),
+        layout.warps,
+        K=layout,
+        LEAST=semiring.least_evidence if isinstance(semiring, Scaled) and not guard else 0.0,
+        COARSE=COARSE_LOG_DENSITY if is_single else np.inf,
+        BOUND=_Flushed.at_start(guard) if guard else 0.0,
+        FRESH=_Flushed.each_product(guard, d) if guard else 0.0,
+        RESUMABLE=resumable,
+        **dict(zip(("FILTERED", "PREDICTED", "TERMS"), is_kept, strict=True)),
     )
-    likelihood, stops = evidence.likelihood, lengths if resumable else jnp.full_like(lengths, steps)
-    filtered, predicted, p, *flushed = fused.run(
-        "forward",
-        semiring,
-        (chain.moves.after(jnp.int32(0))[0], start, likelihood, stops),
-        (likelihood, likelihood, likelihood[..., 0], start, start),
-        BOUND=_Flushed.at_start(guard) if guard else 0,
-        FRESH=_Flushed.each_product(guard, start.shape[1]) if guard else 0,
+    filtered, predicted, terms = (
+        array if wanted else jnp.zeros(*like)
+        for array, wanted, like in zip(stored, is_kept, by_step, strict=True)
     )
-    active = step_numbers(obs)[:, None] < lengths[None]
-    log_p = _log_of(semiring, p, evidence, active)
-
-    def at_length(beliefs: Array) -> Array:
-        reached = beliefs[jnp.clip(lengths - 1, 0, steps - 1), jnp.arange(rows)]
-        return jnp.where(lengths[:, None] > 0, reached, start)
-
-    end, last = (at_length(predicted), at_length(filtered)) if resumable else (predicted[-1], None)
-    kept = jax.vmap(keep)(FilterStep(filtered, predicted, log_p, active))
-    return Swept(log_p.sum(0), end, last, kept), _Flushed(*flushed) if guard else None
+    if scored.log_scale is not None:
+        total, terms = total + scored.log_scale.sum(1), terms + scored.log_scale
+    # The arrays keep the rows first in memory, so a verb that swaps the axes back moves nothing.
+    kept = jax.vmap(keep, 1, 1)(FilterStep(filtered, predicted, terms, None))
+    kept = jax.tree.map(lambda array: array.swapaxes(0, 1), kept)
+    return Swept(total, end, last if resumable else None, kept), _Flushed(bound, peak) if guard else None

@@ -18,6 +18,7 @@ from hmmfix.compiling import Effort
 from hmmfix.dual.loss import surprise
 from hmmfix.engine.statistics import Statistics
 from hmmfix.engine.tile import Result, Rows, Tile, Verb
+from hmmfix.kernels import fused
 from hmmfix.kernels.semirings import Scaled
 from hmmfix.kernels.sweep import Swept
 from hmmfix.learn import tuning, updates
@@ -85,7 +86,9 @@ class _EStep:
 
     def _expect(self, model: HMM, rows: Rows, distinct_rows: Array | None) -> Result:
         if distinct_rows is None:
-            return self.verb.run(_LinkedTile(model, rows, self.semiring))
+            return fused.either(
+                self.semiring, lambda semiring: self.verb.run(_LinkedTile(model, rows, semiring))
+            )
         table = Tabulated.of(model.emission, distinct_rows)
         found = self._expect(model.evolve(emission=table.as_symbols(self.semiring.dtype)), rows, None)
         return found._replace(

@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, Int, PyTree
 from hmmfix.data.arrays import AnyArray
 from hmmfix.data.batch import Batch, Group
 from hmmfix.kernels import backward, paths
-from hmmfix.kernels.moves import MatrixMoves, Moves
+from hmmfix.kernels.moves import Moves
 from hmmfix.kernels.semirings import Scaled, Semiring
+from hmmfix.kernels.wide import matrix_moves
 from hmmfix.parameters import ratio
 from hmmfix.part import Layout, Limits, Part
 from hmmfix.probabilities import Probabilities
@@ -74,8 +75,13 @@ class Transition(Part):
 
     @property
     def has_one_matrix(self) -> bool:
-        """Whether its `moves` are products by one matrix, which the GPU kernels can run."""
+        """Whether its `moves` are products by one matrix."""
         return type(self).moves is Transition.moves
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether the GPU kernels can run it: they multiply by one matrix, and count the moves."""
+        return self.has_one_matrix and type(self).statistics is Transition.statistics
 
     def matrix(self) -> Probabilities:
         """Return the transitions as a `[d, d]` table."""
@@ -83,7 +89,7 @@ class Transition(Part):
 
     def moves(self, semiring: Semiring, covariates: Float[Array, "T rows 2*M"] | None) -> Moves:
         """Return the products for the recursions. `covariates[t]` holds step t's, then the next step's."""
-        return MatrixMoves(semiring, semiring.numbers(self.matrix().astype(semiring.dtype)))
+        return matrix_moves(semiring, semiring.numbers(self.matrix().astype(semiring.dtype)))
 
     def lower_bound(self) -> Float[Array, "d d"] | np.ndarray:
         """Return what each transition is at least, at any step. It decides precision and blocks."""

@@ -19,6 +19,11 @@ class Mixing:
         """What every transition is at least, at any step."""
         return np.float64(0)
 
+    @property
+    def largest_inflow(self) -> Array | np.floating:
+        """What the moves into one state sum to at most."""
+        return np.float64(np.inf)
+
     def forgets(self, rate: float, within: int = 1) -> ArrayLike:
         """Tell whether some run of at most `within` steps is sure to erase `rate` of the past a step."""
         return False
@@ -40,6 +45,11 @@ class MatrixMixing(Mixing):
     @property
     def least(self) -> Array | np.floating:
         return self.lower_bound.min()
+
+    @property
+    def largest_inflow(self) -> Array | np.floating:
+        # Whatever the bound leaves of each row could go to any one state.
+        return self.lower_bound.sum(0).max() + len(self.lower_bound) - self.lower_bound.sum()
 
     def forgets(self, rate: float, within: int = 1) -> ArrayLike:
         power, steps, found = self.lower_bound, 1, False
