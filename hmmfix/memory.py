@@ -34,7 +34,7 @@ def device_bytes() -> int | None:
 
 
 def free_on_device(num_bytes: int) -> int | None:
-    """Return the default device's free memory, unless it is not known or `num_bytes` are too few to matter."""
+    """Return the default device's free memory, unless it is unknown or `num_bytes` are too few to matter."""
     if num_bytes <= _ALWAYS_FITS or "bytes_limit" not in (stats := _device_stats()):
         return None
     return max(stats["bytes_limit"] - stats.get("bytes_in_use", 0), 1)
@@ -44,5 +44,6 @@ def require_on_device(num_bytes: int, what: str, advice: str) -> None:
     """As `require`, for the default device."""
     if (free := free_on_device(num_bytes)) and num_bytes > free:
         raise MemoryError(
-            f"{what} needs {num_bytes / 1e9:,.1f} GB of the device's memory, and {free / 1e9:,.1f} GB are free: {advice}"
+            f"{what} needs {num_bytes / 1e9:,.1f} GB of the device's memory, "
+            f"and {free / 1e9:,.1f} GB are free: {advice}"
         )

@@ -1,75 +1,58 @@
-"""The GPU kernels against the float64 reference. Without a GPU, Triton's interpreter runs them."""
+"""The GPU's kernels and its scans, held to one promise. Without a GPU, Triton's interpreter runs the kernels."""
 
-import os
-import threading
+import functools
+import math
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
+import scipy.stats
 
 import hmmfix as hf
-from hmmfix import backend
-from hmmfix.kernels import fused
+from hmmfix import memory
+from hmmfix.engine import strategy, verbs
+from hmmfix.kernels import fused, fused_dual
+from tests import interpreter
 from tests import reference as ref
+from tests.dual import paper
 from tests.test_accuracy import SMALL_CASES, check, every_verb
 
 pytestmark = pytest.mark.slow
-HAS_GPU = backend.platform() == "gpu"
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
-pytest.importorskip("jax_triton" if HAS_GPU else "triton")
-ONE_AT_A_TIME, TRY_A_KERNEL = threading.Lock(), fused._works.__wrapped__
+CAN_BUILD = fused._can_build.__wrapped__
+also_by_scans = pytest.mark.parametrize("way", ["kernels", "scans"])
 
 
-class Buffer:
-    """What the interpreter needs of a tensor."""
-
-    def __init__(self, array):
-        self.array, self.dtype = array, array.dtype.name
-
-    def data_ptr(self):
-        return self.array.ctypes.data
-
-
-def interpret(name, arrays, sizes, out_type, grid, num_warps, **constants):
-    from hmmfix.kernels import triton_loops
-
-    # Arrays cross as bytes, since a callback would narrow float64.
-    def run(*given):
-        inputs = [Buffer(np.array(data).view(like.dtype)) for data, like in zip(given, arrays, strict=True)]
-        outputs = [Buffer(np.full(like.shape, 77, like.dtype)) for like in out_type]
-        with ONE_AT_A_TIME, np.errstate(all="ignore"):
-            getattr(triton_loops, name)[grid](
-                *inputs, *map(triton_loops.tl.constexpr, sizes), *outputs, **constants
-            )
-        return [output.array[..., None].view(np.uint8) for output in outputs]
-
-    shapes = [jax.ShapeDtypeStruct((*like.shape, like.dtype.itemsize), np.uint8) for like in out_type]
-    found = jax.pure_callback(run, shapes, *(lax.bitcast_convert_type(array, np.uint8) for array in arrays))
-    return [lax.bitcast_convert_type(data, like.dtype) for data, like in zip(found, out_type, strict=True)]
+@pytest.fixture
+def way():
+    return "kernels"
 
 
 @pytest.fixture(autouse=True)
-def kernels_run(monkeypatch):
-    call, seen = fused._call if HAS_GPU else interpret, []
-    monkeypatch.setattr(fused, "_call", lambda name, *a, **k: seen.append(name) or call(name, *a, **k))
-    if not HAS_GPU:
-        from triton.runtime import interpreter
-
-        monkeypatch.setattr(interpreter.GridExecutor, "_init_args_hst", lambda _, *given: given)
-        monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
-        monkeypatch.setattr(backend, "platform", lambda: "gpu")
-        monkeypatch.setattr(fused, "_works", lambda: True)
-        monkeypatch.setattr(lax, "platform_dependent", lambda cuda, default: cuda())
+def kernels(monkeypatch, way):
+    """The names of the kernels that the test has used."""
+    seen = interpreter.use_kernels(monkeypatch) if way == "kernels" else interpreter.use_scans(monkeypatch)
     jax.clear_caches()
-    yield
+    yield seen
     jax.clear_caches()
-    assert seen
+    assert seen or way == "scans"
 
 
-@pytest.mark.parametrize(("kind", "d"), [("dense", 3), ("left_to_right", 5), ("tiny", 2), ("dense", 70)])
+def normal_logs(x, means, variances):
+    x, means, variances = (
+        x.reshape(len(x), 1, -1),
+        means.reshape(len(means), -1),
+        variances.reshape(len(means), -1),
+    )
+    return np.nansum(-((x - means) ** 2 / variances + np.log(2 * np.pi * variances)) / 2, -1)
+
+
+@also_by_scans
+@pytest.mark.parametrize(
+    ("kind", "d"),
+    [("dense", 3), ("left_to_right", 5), ("tiny", 2), ("sparse", 11), ("dense", 70), ("dense", 130)],
+)
 def test_a_ragged_batch(kind, d):
     rng = np.random.default_rng(d)
     initial, transition, emission = ref.random_parameters(rng, kind, d, 4)
@@ -116,12 +99,215 @@ def test_a_stream_resumes_at_its_own_length():
     ref.assert_probabilities(state.filtered, expected.filtered[-1])
 
 
-def test_the_gradient_by_log_transitions_is_their_expected_count():
-    initial, transition, emission = ref.random_parameters(np.random.default_rng(4), "dense", 3, 4)
-    model, obs = hf.HMM(initial, transition, emission), np.array([0, 3, 1, 2, 2, 1, 0])
-    found = jax.grad(lambda logs: hf.log_likelihood(hf.HMM(initial, jnp.exp(logs), emission), obs))
-    expected = ref.forward_backward(initial, transition, ref.symbol_logs(emission, obs)).pairs.sum(0)
-    np.testing.assert_allclose(found(model.log_transition), expected, rtol=1e-4, atol=1e-6)
+@pytest.mark.parametrize(("d", "columns", "dtype"), [(3, (), "f8"), (12, (3,), "f4")])
+def test_normal_laws_with_gaps_are_scored_in_the_loop(d, columns, dtype):
+    rng = np.random.default_rng(d)
+    initial, transition, _ = ref.random_parameters(rng, "dense", d, 2)
+    offset = 1e9 if dtype == "f8" else 0
+    means, variances = (
+        offset + rng.normal(size=(d, *columns)),
+        ref.as_stored(rng.uniform(0.5, 2, (d, *columns))),
+    )
+    x = np.where(rng.random((16, *columns)) < 0.3, np.nan, offset + rng.normal(size=(16, *columns))).astype(
+        dtype
+    )
+    x[5] = np.nan
+    model, logs = hf.HMM(initial, transition, hf.Gaussian(means, variances)), normal_logs(x, means, variances)
+    check(every_verb(model, x), initial, transition, logs)
+    terms = hf.log_likelihood(model, x, per_step=True)
+    np.testing.assert_allclose(
+        terms, np.diff(ref.forward_backward(initial, transition, logs).so_far, prepend=0), atol=2e-6
+    )
+    assert terms[5] == 0
+
+
+def test_another_family_passes_its_likelihoods_in():
+    rng = np.random.default_rng(5)
+    initial, transition, _ = ref.random_parameters(rng, "dense", 10, 2)
+    rates, x = ref.as_stored(rng.uniform(1, 9, 10)), rng.integers(-1, 12, 16)
+    logs = np.where(x[:, None] < 0, 0, scipy.stats.poisson.logpmf(x[:, None], rates))
+    check(every_verb(hf.HMM(initial, transition, hf.Poisson(rates)), x), initial, transition, logs)
+
+
+@pytest.mark.parametrize(("kind", "d", "steps"), [("dense", 20, 600), ("dense", 3, 2100)])
+def test_a_long_sequence_runs_in_blocks(kind, d, steps):
+    rng = np.random.default_rng(6)
+    initial, transition, emission = ref.random_parameters(rng, kind, d, 4)
+    obs, model = rng.integers(-1, 4, steps), hf.HMM(initial, transition, emission)
+    assert strategy.strategies(verbs.Smooth(), model, 1, steps, True)[0].blocks
+    check(every_verb(model, obs), initial, transition, ref.symbol_logs(ref.as_stored(emission), obs))
+
+
+@pytest.mark.parametrize("kind", ["sticky", "two halves"])
+def test_the_tensor_cores_rounding_does_not_add_up(kind):
+    """The data say almost nothing, so each step's bias would stay, and the likelihood allows the least error."""
+    rng, d, steps = np.random.default_rng(7), 64, 1024
+    initial, transition, _ = ref.random_parameters(rng, "sticky" if kind == "sticky" else "dense", d, 2)
+    initial[[0, -1]] += 20
+    if kind == "two halves":
+        is_few = np.arange(d) < 8
+        transition *= np.where(is_few[:, None] == is_few, 1, 2e-5)
+    initial, transition = initial / initial.sum(), transition / transition.sum(1, keepdims=True)
+    emission, obs = np.tile([1 - 2.0**-12, 2.0**-12], (d, 1)), np.zeros(steps, int)
+    found = hf.filter(hf.HMM(initial, transition, emission), obs)
+    expected = ref.forward_backward(initial, transition, ref.symbol_logs(emission, obs))
+    ref.assert_log_likelihood(found.log_likelihood, expected.log_likelihood, steps)
+    for size in (1, 8):
+        ref.assert_probabilities(found.filtered[:, :size].sum(1), expected.filtered[:, :size].sum(1))
+
+
+@also_by_scans
+@pytest.mark.parametrize(("kind", "d"), [("dense", 3), ("dense", 20), ("dense", 70), ("revival", 2)])
+def test_gradients_and_em_are_expected_counts(kind, d):
+    rng = np.random.default_rng(4)
+    if kind == "revival":  # Only logarithms can vouch for this.
+        initial, transition, emission = np.full(2, 0.5), np.eye(2), np.array([[1, 1e-28], [1e-28, 1]])
+        obs, lengths = np.repeat([[0, 1]] * 2, 16, 1), np.array([32, 31])
+    else:
+        initial, transition, emission = ref.random_parameters(rng, kind, d, 4)
+        obs, lengths = rng.integers(-1, 4, (2, 16)), np.array([16, 9])
+    weights, moves, symbols = np.array([1, -0.5], "f4"), [], []
+    for row, length in zip(obs, lengths, strict=True):
+        expected = ref.forward_backward(initial, transition, ref.symbol_logs(emission, row[:length]))
+        moves.append(expected.pairs.sum(0))
+        symbols.append(expected.smoothed.T @ (row[:length, None] == np.arange(emission.shape[1])))
+    model = hf.HMM(initial, transition, emission)
+    gradient = jax.grad(lambda p: hf.log_likelihood(hf.from_unconstrained(p), obs, lengths) @ weights)
+    found = gradient(hf.to_unconstrained(model))
+    for by_logits, counts, probs in (
+        (found.transition, moves, transition),
+        (found.emission, symbols, emission),
+    ):
+        counts = np.tensordot(weights, counts, 1)
+        np.testing.assert_allclose(by_logits, counts - counts.sum(1, keepdims=True) * probs, atol=1e-5)
+    stepped, counts = hf.em_step(model, obs, lengths).model, sum(moves)
+    ref.assert_probabilities(stepped.transition, counts / counts.sum(1, keepdims=True))
+
+
+def dual_case(d, steps, lengths, family="symbols"):
+    """Return a model, data, and a guess near the truth, with NaN past each length."""
+    rng = np.random.default_rng(d)
+    mu, A, C = ref.random_parameters(rng, "dense", d, 4)
+    z = rng.integers(-1, 4, (len(lengths), steps))
+    guess = np.stack([paper.predicted(mu, A, C, row) for row in z]) * rng.uniform(0.8, 1.2, (*z.shape, d))
+    guess /= guess.sum(2, keepdims=True)
+    guess[np.arange(steps) >= np.array(lengths)[:, None]] = np.nan
+    if family == "normal":
+        return (
+            (mu, A, hf.Gaussian(rng.normal(size=d), np.ones(d))),
+            np.where(z < 0, np.nan, z / 2).astype("f4"),
+            guess,
+        )
+    return (mu, A, C), z, guess
+
+
+@also_by_scans
+@pytest.mark.parametrize("d", [3, 12])
+def test_the_map_and_the_backward_equation_are_the_papers(d):
+    lengths, f = [9, 0, 70], np.arange(d) / d
+    tables, z, guess = dual_case(d, 70, lengths)
+    model = hf.HMM(*tables)
+    mapped, solved = (
+        hf.dual.apply_map(model, z, guess, lengths),
+        hf.dual.solve_backward(model, z, guess, f, lengths),
+    )
+    ref.assert_probabilities(mapped[0, :9], paper.apply_map(*tables, z[0, :9], guess[0]), 2e-6)
+    for row, length in enumerate(lengths):
+        y, u = paper.backward(*tables, z[row, :length], guess[row], f)
+        ref.assert_probabilities(solved.y[row], np.pad(y, [(0, 70 - length), (0, 0)]), 2e-6)
+        ref.assert_probabilities(solved.u[row], np.pad(u, (0, 70 - length)), 2e-6)
+        assert not mapped[row, length:].any()
+    guess[2, 1, 0] = np.inf
+    for call in hf.dual.apply_map, functools.partial(hf.dual.solve_backward, terminal=f):
+        with pytest.raises(ValueError, match="sequence 2, position 1"):
+            call(model, z, guess, lengths=lengths)
+
+
+def by_float64_scans(function, tables, *arguments):
+    with pytest.MonkeyPatch.context() as patch, jax.enable_x64(True):
+        interpreter.use_scans(patch)
+        jax.clear_caches()
+        found = function(hf.HMM(*tables), *arguments)
+    jax.clear_caches()
+    return found
+
+
+def assert_near(found, expected, tolerance=2e-5):
+    for ours, right in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, right, rtol=0, atol=tolerance * max(np.abs(right).max(), 0.01))
+
+
+@pytest.mark.parametrize(
+    ("d", "family", "cuttings"),
+    [(3, "normal", ()), (12, "symbols", ((8, 1), (16, 16))), (12, "symbols", ((4, 1),)), (70, "symbols", ())],
+)
+def test_the_layers_and_their_gradient_are_those_of_float64_scans(d, family, cuttings, monkeypatch, kernels):
+    """A run-up of one step is too short, so those blocks must be found wrong."""
+    monkeypatch.setattr(fused_dual, "_CUTTINGS", cuttings)
+    lengths = np.array([64, 0, 37] if cuttings else [12, 0, 7])
+    tables, z, _ = dual_case(d, lengths[0], lengths, family)
+
+    def measure(model):
+        loss = jax.jit(jax.value_and_grad(lambda model: hf.layered_loss(model, z, 2, lengths)))
+        layers = hf.iterate(model, z, 2, lengths, start="token")
+        return jax.device_get((loss(model), layers.beliefs)), layers.error_by_layer
+
+    (found, error), (expected, right_error) = measure(hf.HMM(*tables)), by_float64_scans(measure, tables)
+    assert_near(found, expected)
+    ref.assert_probabilities(error, right_error)
+    assert "dual.pull_back" in kernels
+
+
+def test_the_map_and_the_equation_can_be_mapped_over_and_differentiated():
+    tables, z, guess = dual_case(3, 6, [6, 6])
+
+    def gradients(model):
+        def total(model, z, guess):
+            controls = hf.dual.solve_backward(model, z, guess, np.arange(3.0)).u
+            return (hf.dual.apply_map(model, z, guess) ** 2).sum() + controls.sum()
+
+        return jax.device_get(jax.vmap(jax.grad(total, (0, 2)), (None, 0, 0))(model, z, guess))
+
+    assert_near(gradients(hf.HMM(*tables)), by_float64_scans(gradients, tables))
+
+
+def test_the_likelihood_holds_no_array_of_beliefs():
+    rng, (rows, steps, d) = np.random.default_rng(8), (6, 640, 20)
+    initial, transition, emission = ref.random_parameters(rng, "dense", d, 4)
+    for family, dtype in (emission, "i4"), (hf.Gaussian(np.arange(d), np.ones(d)), "f4"):
+        lowered = jax.jit(hf.log_likelihood).lower(
+            hf.HMM(initial, transition, family), np.zeros((rows, steps), dtype)
+        )
+        shapes = re.findall(r"tensor<((?:\d+x)+)f\d\d>", lowered.as_text())
+        assert max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes) < rows * steps * d // 4
+
+
+@pytest.mark.parametrize("way", ["scans"])
+def test_new_lengths_compile_nothing(compilations):
+    model, rng = hf.processes.casino(), np.random.default_rng(9)
+    chunks = [
+        jax.device_put(rng.integers(6, size=shape, dtype="i4"))
+        for n in (100, 101, 117)
+        for shape in (n, (3, n))
+    ]
+    for number, obs in enumerate(chunks):
+        before, found = len(compilations), hf.filter(model, obs)
+        assert isinstance(found.filtered, jax.Array) and found.filtered.shape == (*obs.shape, 2)
+        assert isinstance(found.log_likelihood, jax.Array) and found.log_likelihood.shape == obs.shape[:-1]
+        assert number < 2 or len(compilations) == before
+
+
+@pytest.mark.parametrize("way", ["scans"])
+def test_a_batch_that_does_not_fit_on_the_device_runs_in_pieces(monkeypatch):
+    model, obs = hf.processes.casino(), np.random.default_rng(10).integers(6, size=(7, 100))
+    run = lambda: (hf.smooth(model, obs, counts=True), hf.em_step(model, obs))  # noqa: E731
+    whole = run()
+    monkeypatch.setattr(memory, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(memory, "_device_stats", lambda: {"bytes_limit": 20_000, "bytes_in_use": 4_000})
+    assert_near(run(), whole)
+    for too_much in np.zeros(2000, int), jnp.zeros((70, 100), int):
+        with pytest.raises(MemoryError, match="device's memory"):
+            hf.filter(model, too_much)
 
 
 def test_the_starts_of_a_fit_run_side_by_side():
@@ -133,9 +319,16 @@ def test_the_starts_of_a_fit_run_side_by_side():
     ref.assert_log_likelihood(fitted.log_likelihood, expected, len(obs))
 
 
-def test_kernels_that_do_not_work_give_way_to_the_scan(monkeypatch):
-    monkeypatch.setattr(fused.importlib.util, "find_spec", lambda name: name)
-    assert TRY_A_KERNEL()
-    monkeypatch.setattr(fused, "_call", lambda *_, out_type, **__: [jnp.zeros(o.shape) for o in out_type])
-    with pytest.warns(UserWarning, match="uses slower scans"):
-        assert not TRY_A_KERNEL()
+@pytest.mark.parametrize("broken", ["exact.backward", "dual.pull_back"])
+def test_a_kernel_that_cannot_be_built_gives_way_to_the_scans(broken, monkeypatch):
+    launch = fused._launch_idle
+    monkeypatch.setattr(fused, "_launch_idle", lambda build: 1 / 0 if build.name == broken else launch(build))
+    monkeypatch.setattr(fused, "_can_build", functools.cache(CAN_BUILD))
+    tables, z, _ = dual_case(3, 6, [6, 6])
+
+    def measure(model):
+        return jax.device_get((hf.smooth(model, z), jax.grad(hf.layered_loss)(model, z, 2)))
+
+    with pytest.warns(UserWarning, match=f"{broken} cannot run here"):
+        found = measure(hf.HMM(*tables))
+    assert_near(found, by_float64_scans(measure, tables))

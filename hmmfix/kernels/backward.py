@@ -77,7 +77,7 @@ def smooth_by_kernel(
     """Smooth a sweep that kept its filtered beliefs. With `weights`, also count the moves."""
     semiring, matrix, filtered = chain.semiring, chain.moves.after(jnp.int32(0))[0], swept.kept.swapaxes(0, 1)
     (rows, steps, d), dtype, scored = filtered.shape, filtered.dtype, Scored.of(chain, obs)
-    layout = fused.Layout.of(semiring, d, rows, scored.form, scored.entries, is_heavy=True)
+    layout = fused.Layout.of(semiring, d, rows, scored.form, scored.entries, "heavy")
     on_chip = (
         weights is not None and layout.can_count(steps) and (dtype != np.float32 or steps <= _LONGEST_SUM)
     )

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -99,17 +99,17 @@ class Layout:
         rows: int,
         form: str = "given",
         entries: int = 0,
-        is_heavy: bool = False,
+        load: Literal["light", "heavy", "heaviest"] = "light",
     ) -> "Layout":
-        """Lay out a kernel for this many rows. One that `is_heavy` holds many tiles at once."""
+        """Lay out a kernel for this many rows. `load` says how many tiles a step holds in registers."""
         width, is_product = max(round_up(states), 2), on_tensor_cores(semiring, states)
         if not is_product:  # A thread for each belief, and few of the matrix's numbers for each thread.
             each = (64 if width < _LEAST_TILE else 32) // width or 1
             warps = max(width * width * np.dtype(semiring.dtype).itemsize // 8192, 1)
-        elif rows >= _MANY_ROWS or width == MOST_STATES:
-            each, warps = 64, 8 if is_heavy and width >= 64 else 4
-        else:
-            each, warps = _LEAST_TILE, 4 if width == 64 else 1
+        elif rows >= _MANY_ROWS and (width < 64 or load == "light" or (width, load) == (64, "heavy")):
+            each, warps = 64, 4
+        else:  # Chosen, like the above, by the instructions and the spilled registers of the code for sm_90.
+            each, warps = {128: (32, 8), 64: (_LEAST_TILE, 4)}.get(width, (_LEAST_TILE, 1))
         kind = "plain" if isinstance(semiring, Scaled) else "max" if isinstance(semiring, MaxPlus) else "log"
         numbers = semiring.zero, semiring.one, float(np.finfo(semiring.dtype).tiny)
         return cls(kind, *numbers, states, width, each, warps, is_product, form, entries)
@@ -136,6 +136,13 @@ class _Build(NamedTuple):
         return getattr(importlib.import_module(f"hmmfix.kernels.triton.{module}"), name)
 
 
+def _backend_options() -> dict[str, Hashable]:
+    options: dict[str, Hashable] = {"enable_fp_fusion": True}  # Newer Tritons warn if it is left open.
+    # Triton writes PTX for its own assembler, but JAX's, which may be older, is the one that reads it.
+    is_recent = float(getattr(jax.local_devices()[0], "compute_capability", 9)) >= 10
+    return options | {"ptx_version": 90 if is_recent else 87}
+
+
 def _call(
     build: _Build, arrays: Sequence[Array], shapes: Sequence[tuple[int, ...]], grid: int
 ) -> list[Array]:
@@ -149,15 +156,38 @@ def _call(
         name=build.name,
         num_warps=build.warps,
         num_stages=1,
-        backend_options={"enable_fp_fusion": True},  # Newer Tritons warn if it is left open.
+        backend_options=_backend_options(),
         **dict(build.constants),
     )
 
 
+def _launch(
+    build: _Build, arrays: Sequence[Array], shapes: Sequence[tuple[int, ...]], sizes: Sequence[int], programs: int
+) -> list[Array]:
+    """Launch a kernel for one model, or under `vmap` for many. With no sizes it touches nothing."""
+
+    # This also hides the call from the removal of dead code, which jax-triton 0.4.1 fails on JAX 0.12.
+    @custom_vmap
+    def for_each_model(*arrays: Array) -> list[Array]:
+        models = len(arrays[0])
+        all_sizes = jnp.array([models, *sizes] if sizes else [0], jnp.int32)
+        return _call(build, (all_sizes, *arrays), [(models, *shape) for shape in shapes], models * programs)
+
+    @for_each_model.def_vmap
+    def as_more_models(size: int, is_batched: list[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
+        whole = (
+            array if has_axis else jnp.broadcast_to(array, (size, *array.shape))
+            for array, has_axis in zip(arrays, is_batched, strict=True)
+        )
+        found = for_each_model(*(lax.collapse(array, 0, 2) for array in whole))
+        return [array.reshape(size, -1, *array.shape[1:]) for array in found], [True] * len(found)
+
+    return [array[0] for array in for_each_model(*(array[None] for array in arrays))]
+
+
 def _idle(build: _Build) -> Callable[[], list[Array]]:
-    """Return a launch of the kernel on no model, in which it touches nothing."""
-    arrays = [np.zeros(4, dtype) for dtype in (np.int32, *build.inputs)]
-    return lambda: _call(build, list(map(jnp.asarray, arrays)), [(4,)] * len(build.outputs), 1)
+    arrays = [np.zeros(4, dtype) for dtype in build.inputs]
+    return lambda: _launch(build, arrays, [(4,)] * len(build.outputs), (), 1)
 
 
 def _launch_idle(build: _Build) -> None:
@@ -203,20 +233,4 @@ def run(
     build = _Build(name, warps, *dtypes, tuple(constants.items()))
     if not (programs and all(math.prod(shape) for shape, _ in outputs) and _can_build(build)):
         raise CannotBuild(name)
-
-    @custom_vmap
-    def for_each_model(*arrays: Array) -> list[Array]:
-        models = len(arrays[0])
-        shapes = [(models, *shape) for shape, _ in outputs]
-        return _call(build, (jnp.array([models, *sizes], jnp.int32), *arrays), shapes, models * programs)
-
-    @for_each_model.def_vmap
-    def as_more_models(size: int, is_batched: list[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
-        whole = (
-            array if has_axis else jnp.broadcast_to(array, (size, *array.shape))
-            for array, has_axis in zip(arrays, is_batched, strict=True)
-        )
-        found = for_each_model(*(lax.collapse(array, 0, 2) for array in whole))
-        return [array.reshape(size, -1, *array.shape[1:]) for array in found], [True] * len(found)
-
-    return [array[0] for array in for_each_model(*(array[None] for array in given))]
+    return _launch(build, given, [shape for shape, _ in outputs], sizes, programs)

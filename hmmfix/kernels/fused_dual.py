@@ -45,10 +45,10 @@ class Sequences(NamedTuple):
         """Take time-major data. A length that a trace let through must not lead a kernel off its arrays."""
         return cls(tables, z.swapaxes(0, 1), lengths.astype(jnp.int32).clip(0, len(z)))
 
-    def layout(self, semiring: Semiring, rows: int) -> fused.Layout:
+    def layout(self, semiring: Semiring, rows: int, is_reverse: bool = False) -> fused.Layout:
         table, d = self.tables.likelihood, len(self.tables.initial)
         form = ("given", 0) if table is None else ("table", len(table))
-        return fused.Layout.of(semiring, d, rows, *form, is_heavy=True)
+        return fused.Layout.of(semiring, d, rows, *form, "heaviest" if is_reverse else "heavy")
 
     def operands(self) -> tuple[Array | None, ...]:
         """Return the matrix, e, 1 - e and the symbols. Without symbols, the kernel finds 1 - e itself."""
@@ -68,12 +68,12 @@ def _limits(semiring: Semiring) -> dict[str, float]:
 class _Blocks:
     """The ways to cut some sequences. Each has `slots` for its blocks, of which longer ones fill only some."""
 
-    def __init__(self, semiring: Semiring, data: Sequences) -> None:
+    def __init__(self, semiring: Semiring, data: Sequences, is_reverse: bool) -> None:
         (rows, steps), d = data.z.shape[:2], len(data.tables.initial)
         is_wide = rows >= (_WIDE_FOR_PRODUCTS if fused.on_tensor_cores(semiring, d) else _WIDE)
         self.cuttings = [cut for cut in _CUTTINGS if steps >= 4 * cut[0] and not is_wide] + [(steps, 0)]
         self.lengths, self.slots = data.lengths, -(-steps // self.cuttings[0][0])
-        self.layout, self.sizes = data.layout(semiring, rows * self.slots), (rows, steps, self.slots)
+        self.layout, self.sizes = data.layout(semiring, rows * self.slots, is_reverse), (rows, steps, self.slots)
         self.programs, self.edges = (
             self.layout.programs(rows * self.slots),
             ((rows, self.slots, d), semiring.dtype),
@@ -110,7 +110,7 @@ def apply_map(
 def _forward(
     semiring: Semiring, clips: bool, data: Sequences, start: Array, first: Array, later: Beliefs
 ) -> Beliefs:
-    blocks, operands = _Blocks(semiring, data), data.operands()
+    blocks, operands = _Blocks(semiring, data, False), data.operands()
 
     def attempt(cutting: Array) -> tuple[Array, Array]:
         nus, begun, ended = fused.run(
@@ -175,7 +175,7 @@ def _pull_back(
 ) -> PyTree:
     """Return the derivatives by the inputs of `apply_map`, by the backward equation with these sources."""
     blocks, operands, tables, (steps, d) = (
-        _Blocks(semiring, data),
+        _Blocks(semiring, data, True),
         data.operands(),
         data.tables,
         later.shape[1:],

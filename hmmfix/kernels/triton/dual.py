@@ -10,6 +10,7 @@ import triton.language as tl
 
 from hmmfix.kernels.triton.steps import (
     add_outer_products,
+    filled,
     load,
     load_at,
     load_matrix,
@@ -81,7 +82,7 @@ def apply_map(
     if tl.load(sizes) == 0:
         return
     model, row, first, slot, is_block, steps, run_up, stop = _blocks(sizes, cutting, K)
-    matrix, diagonal = load_matrix(matrices, model, K, False)
+    matrix = load_matrix(matrices, model, K, False)
     length, nu = tl.load(lengths + row), load(starts, row, K)
     symbol = tl.load(symbols + row * steps + tl.maximum(first - run_up, 0))
     for k in range(-run_up, stop):
@@ -95,7 +96,7 @@ def apply_map(
             rho = tl.where(rho <= 0, 0.0, rho)
         over_p, over_q, is_undefined = _inverses(rho, e, not_e, LEAST)
         gained, lost = _gains(nu, e, not_e, over_p, over_q, is_undefined)
-        moved = mix((nu + gained * rho) * e + (nu - lost * rho) * not_e, matrix, diagonal, K)
+        moved = mix((nu + gained * rho) * e + (nu - lost * rho) * not_e, matrix, K)
         nu = tl.where(active[:, None], moved, nu)
         if k >= 0:
             store(nus_out, at, tl.where(active[:, None], nu, 0.0), is_block & (t < steps), K)
@@ -119,9 +120,9 @@ def pull_back(
     if tl.load(sizes) == 0:
         return
     model, row, first, slot, is_block, steps, run_up, stop = _blocks(sizes, cutting, K)
-    matrix, diagonal = load_matrix(matrices, model, K, True)
+    matrix = load_matrix(matrices, model, K, True)
     length = tl.load(lengths + row, is_block, 0)
-    y = tl.zeros((K.rows, K.width), diagonal.dtype)
+    y = filled(0, nus.dtype.element_ty, K.rows, K.width)
     by_all_unseen, pairs = y, no_pairs(y.dtype, K)
     symbol = tl.load(symbols + row * steps + tl.minimum(tl.maximum(first + stop - 1 + run_up, 0), steps - 1))
     for k in range(-run_up, stop):
@@ -136,7 +137,7 @@ def pull_back(
         symbol = tl.load(symbols + row * steps + tl.minimum(tl.maximum(t - 1, 0), steps - 1))
         if CLIP:
             rho = tl.where(rho <= 0, 0.0, rho)
-        g = mix(y, matrix, diagonal, K)
+        g = mix(y, matrix, K)
         over_p, over_q, is_undefined = _inverses(rho, e, not_e, LEAST)
         gained, lost = _gains(nu, e, not_e, over_p, over_q, is_undefined)
         # The means of g under the guess, had the symbol been seen and had it not.
@@ -178,7 +179,7 @@ def solve_backward(
     if tl.load(sizes) == 0:
         return
     model, row, is_row, steps = place(sizes, K)
-    matrix, diagonal = load_matrix(matrices, model, K, True)
+    matrix = load_matrix(matrices, model, K, True)
     length, is_state = tl.load(lengths + row), tl.arange(0, K.width)[None, :] < K.states
     shape = load(terminals, row, K)
     level = tl.max(tl.where(is_state, shape, float("-inf")), 1)
@@ -191,7 +192,7 @@ def solve_backward(
             at, active = row * steps + tl.maximum(t, 0), t >= 0
             rho = load_at(_before(first_guesses, guesses, row, at, t, K), K)
             e, not_e = _outcomes(seen, unseen, model, at, tl.load(symbols + at), K, CERTAIN)
-            g = mix(shape, matrix, diagonal, K)
+            g = mix(shape, matrix, K)
             over_p, over_q, is_undefined = _inverses(rho, e, not_e, LEAST)
             gain = rho * (e * tl.where(is_undefined, 0.0, over_p)[:, None] - not_e * over_q[:, None])
             u = tl.sum(gain * g, 1) * -0.5

@@ -10,6 +10,7 @@ import triton.language as tl
 from hmmfix.kernels.triton.steps import (
     add_outer_products,
     fetch,
+    filled,
     inverse,
     likelihoods,
     load,
@@ -56,11 +57,11 @@ def forward(
     if tl.load(sizes) == 0:
         return
     model, row, is_row, steps = place(sizes, K)
-    matrix, diagonal = load_matrix(matrices, model, K, False)
+    matrix = load_matrix(matrices, model, K, False)
     length, first = tl.load(lengths + row), row * steps
     belief = load(starts, row, K)
-    last, log_likelihood = belief, tl.zeros((K.rows,), tl.float64)
-    bound, harm = tl.full((K.rows, K.width), BOUND, belief.dtype), tl.zeros((K.rows,), belief.dtype)
+    last, log_likelihood = belief, filled(0, tl.float64, K.rows)
+    bound, harm = filled(BOUND, belief.dtype, K.rows, K.width), filled(0, belief.dtype, K.rows)
 
     symbol, x = fetch(symbols, values, first, K)
     scores = score(tables, values, model, first, symbol, x, K)
@@ -76,14 +77,14 @@ def forward(
         filtered = times(joint, inverse(p, K)[:, None], K)
         if FILTERED:
             store(filtered_out, first + t, tl.where(active[:, None], filtered, K.zero), is_row, K)
-        predicted = mix(filtered, matrix, diagonal, K)
+        predicted = mix(filtered, matrix, K)
         if PREDICTED:
             store(predicted_out, first + t, tl.where(active[:, None], predicted, K.zero), is_row, K)
         if TERMS:
             tl.store(terms_out + first + t, term, is_row)
         if BOUND != 0:
             dropped = (bound * likelihood + FRESH) * (1.0 / p)[:, None]
-            moved = mix(dropped, matrix, diagonal, K) + FRESH
+            moved = mix(dropped, matrix, K) + FRESH
             worst = tl.maximum(harm, tl.sum(dropped, 1), tl.PropagateNan.ALL)
             bound = tl.where(active[:, None], moved, bound) if RESUMABLE else moved
             harm = tl.where(active, worst, harm) if RESUMABLE else worst
@@ -115,7 +116,7 @@ def backward(
     if tl.load(sizes) == 0:
         return
     model, row, is_row, steps = place(sizes, K)
-    matrix, diagonal = load_matrix(matrices, model, K, True)
+    matrix = load_matrix(matrices, model, K, True)
     stop, last_step, first = tl.load(stops + row, is_row, 0), tl.load(last_steps + row), row * steps
     weight, later = tl.load(weights + row)[:, None], load(following, row, K)
     later = tl.where((stop > 0)[:, None], later, K.zero)
@@ -130,7 +131,7 @@ def backward(
             score(tables, values, model, first + t, symbol, x, K),
         )
         symbol, x = fetch(symbols, values, first + tl.maximum(t - 1, 0), K)
-        evidence = tl.where((t == last_step)[:, None], K.one, mix(later, matrix, diagonal, K))
+        evidence = tl.where((t == last_step)[:, None], K.one, mix(later, matrix, K))
         filtered = tl.where((t < stop)[:, None], filtered, K.zero)
         scale = inverse(total(times(filtered, evidence, K), K), K)[:, None]
         # Where the filter has ruled a state out, nothing bounds the evidence for it.
@@ -146,7 +147,7 @@ def backward(
             pairs = add_outer_products(pairs, ratio, filtered * weight, K)
         elif PAIRS:
             pairs += (
-                tl.exp(ratio[:, :, None] + matrix[None, :, :] + filtered[:, None, :]) * weight[:, :, None]
+                tl.exp(ratio[:, :, None] + matrix + filtered[:, None, :]) * weight[:, :, None]
             )
         later = times(evidence, likelihoods(scores, K)[0], K)
 

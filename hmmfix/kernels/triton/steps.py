@@ -10,6 +10,15 @@ import triton.language as tl
 
 
 @triton.jit
+def filled(value: tl.constexpr, dtype: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr = None):
+    """As `tl.full`, which before Triton 3.7 takes no attribute of `K` in a shape."""
+    if COLUMNS is None:
+        return tl.full((ROWS,), value, dtype)
+    else:
+        return tl.full((ROWS, COLUMNS), value, dtype)
+
+
+@triton.jit
 def times(a, b, K: tl.constexpr):
     if K.sum == "plain":
         return a * b
@@ -39,34 +48,60 @@ def total(terms, K: tl.constexpr):
 
 
 @triton.jit
-def load_matrix(matrices, model, K: tl.constexpr, TRANSPOSED: tl.constexpr):
-    """Return a model's matrix and its diagonal. For the tensor cores, the one leaves the other out."""
-    row, column = tl.arange(0, K.width)[:, None], tl.arange(0, K.width)[None, :]
-    matrices += model * K.states * K.states
-    cell = column * K.states + row if TRANSPOSED else row * K.states + column
-    is_entry = (row < K.states) & (column < K.states)
-    if K.on_tensor_cores:
-        is_entry &= row != column
-    diagonal = tl.load(matrices + column * (K.states + 1), column < K.states, K.zero)
-    return tl.load(matrices + cell, is_entry, K.zero), diagonal
+def _halves(values):
+    """Split float32 numbers into the 11 bits that a tensor core keeps, rounded, and the rest."""
+    high = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return high, values - high
 
 
 @triton.jit
-def mix(beliefs, matrix, diagonal, K: tl.constexpr):
-    """Return `beliefs @ matrix`."""
+def _interleaved(tile, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """Reorder each 8 columns as 0, 2, 4, 6, 1, 3, 5, 7.
+
+    A thread gets neighbouring columns of a product, but must supply columns 4 apart of a factor. In this
+    order they are the same ones, so no number moves between threads.
+    """
+    return tl.reshape(tl.permute(tl.reshape(tile, (ROWS, WIDTH // 8, 4, 2)), (0, 1, 3, 2)), (ROWS, WIDTH))
+
+
+@triton.jit
+def load_matrix(matrices, model, K: tl.constexpr, TRANSPOSED: tl.constexpr):
+    """Return a model's matrix as `mix` takes it: whole, or as its diagonal and two halves of the rest."""
+    row, column = tl.arange(0, K.width)[:, None], tl.arange(0, K.width)[None, :]
     if K.on_tensor_cores:
-        # Tensor cores round their sums down. A sticky chain would add up that bias in its diagonal.
-        return tl.dot(beliefs, matrix, input_precision="tf32x3") + beliefs * diagonal
+        row = row // 8 * 8 + row % 4 * 2 + row // 4 % 2  # As `_interleaved` orders the beliefs.
+    matrices += model * K.states * K.states
+    cell = column * K.states + row if TRANSPOSED else row * K.states + column
+    matrix = tl.load(matrices + cell, (row < K.states) & (column < K.states), K.zero)
+    if K.on_tensor_cores:
+        high, low = _halves(tl.where(row == column, 0.0, matrix))
+        return tl.load(matrices + column * (K.states + 1), column < K.states, 0.0), high, _halves(low)[0]
     else:
-        return total(times(beliefs[:, :, None], matrix[None, :, :], K), K)
+        return matrix[None, :, :]
+
+
+@triton.jit
+def mix(beliefs, matrix, K: tl.constexpr):
+    """Return `beliefs @ matrix`. On the tensor cores it takes three products to keep float32's digits."""
+    if K.on_tensor_cores:
+        diagonal, matrix_high, matrix_low = matrix
+        high, low = _halves(beliefs)
+        high_factor = _interleaved(high, K.rows, K.width)
+        sums = tl.dot(_interleaved(low, K.rows, K.width), matrix_high, input_precision="tf32")
+        sums = tl.dot(high_factor, matrix_low, sums, input_precision="tf32")
+        sums = tl.dot(high_factor, matrix_high, sums, input_precision="tf32")
+        # They round their sums down. The diagonal stays out, or a sticky chain would add up that bias.
+        return sums + (high + low) * diagonal
+    else:
+        return total(times(beliefs[:, :, None], matrix, K), K)
 
 
 @triton.jit
 def no_pairs(dtype: tl.constexpr, K: tl.constexpr):
     if K.on_tensor_cores:
-        return tl.zeros((K.width, K.width), dtype)
+        return filled(0, dtype, K.width, K.width)
     else:
-        return tl.zeros((K.rows, K.width, K.width), dtype)
+        return filled(0, dtype, K.rows, K.width)[:, :, None] + filled(0, dtype, K.width)[None, None, :]
 
 
 @triton.jit
@@ -97,7 +132,7 @@ def model_and_program(sizes):
 
 @triton.jit
 def place(sizes, K: tl.constexpr):
-    """Return the model, the tile's rows, which of them exist, and the steps. Those past the last repeat it."""
+    """Return the model, the tile's rows, which of them exist, and the steps. The rest repeat the last."""
     model, program = model_and_program(sizes)
     rows, row = tl.load(sizes + 1), program * K.rows + tl.arange(0, K.rows)
     return model, model * rows + tl.minimum(row, rows - 1), row < rows, tl.load(sizes + 2)
@@ -177,4 +212,4 @@ def likelihoods(scores, K: tl.constexpr):
         peak = tl.max(scores, 1)
         return tl.exp(scores - tl.where(peak == float("-inf"), 0.0, peak)[:, None]), peak
     else:
-        return scores, tl.zeros((K.rows,), scores.dtype)
+        return scores, filled(0, scores.dtype, K.rows)
