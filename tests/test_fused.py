@@ -1,4 +1,4 @@
-"""The GPU's kernels and its scans, held to one promise. Without a GPU, Triton's interpreter runs the kernels."""
+"""The GPU's kernels and its scans, held to one promise. Without a GPU, Triton's interpreter stands in."""
 
 import functools
 import math
@@ -140,7 +140,7 @@ def test_a_long_sequence_runs_in_blocks(kind, d, steps):
 
 @pytest.mark.parametrize("kind", ["sticky", "two halves"])
 def test_the_tensor_cores_rounding_does_not_add_up(kind):
-    """The data say almost nothing, so each step's bias would stay, and the likelihood allows the least error."""
+    """The data say almost nothing, so each step's bias stays, and the likelihood allows the least error."""
     rng, d, steps = np.random.default_rng(7), 64, 1024
     initial, transition, _ = ref.random_parameters(rng, "sticky" if kind == "sticky" else "dense", d, 2)
     initial[[0, -1]] += 20

@@ -210,7 +210,7 @@ class Emission(Part):
         return None
 
     def kernel_form(self) -> Form | None:
-        """Return what a GPU kernel needs to score the family inside its loop. Otherwise it is given scores."""
+        """Return what a GPU kernel needs to score the family in its loop. Otherwise it is given scores."""
         return None if (symbols := self.as_categorical()) is None else Table(symbols.table)
 
     # EM. Without `statistics` and `maximise`, the M-step is a step of Newton's method.

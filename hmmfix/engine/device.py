@@ -89,7 +89,7 @@ def _full_lengths(count: int, steps: int) -> Array:
 
 
 def _solve_padded(verb: Verb, model: HMM, rows: Rows, wants_jax: bool) -> tuple[Result, Ready | None]:
-    """Pad to one of a few shapes. The one wait for the device brings back the small results and the verdict."""
+    """Pad to one of a few shapes. One wait for the device brings back the small results and the verdict."""
     (count, steps), is_shared = rows.values.shape[:2], bool(mesh.shared_axes())
     shape = (round_up(count, 4), padded_length(steps, count, model.dynamics.num_substates))
     with backend.eagerly():

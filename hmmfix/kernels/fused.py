@@ -162,7 +162,11 @@ def _call(
 
 
 def _launch(
-    build: _Build, arrays: Sequence[Array], shapes: Sequence[tuple[int, ...]], sizes: Sequence[int], programs: int
+    build: _Build,
+    arrays: Sequence[Array],
+    shapes: Sequence[tuple[int, ...]],
+    sizes: Sequence[int],
+    programs: int,
 ) -> list[Array]:
     """Launch a kernel for one model, or under `vmap` for many. With no sizes it touches nothing."""
 
@@ -227,7 +231,7 @@ def run(
     warps: int,
     **constants: Hashable,
 ) -> list[Array]:
-    """Run a kernel of `kernels/triton`, or raise `CannotBuild`. It can be mapped over, but not differentiated."""
+    """Run a kernel of `kernels/triton`, or raise `CannotBuild`. It has a `vmap`, but no derivative."""
     given = [jnp.zeros(*UNUSED) if array is None else array for array in arrays]
     dtypes = tuple(array.dtype for array in given), tuple(np.dtype(dtype) for _, dtype in outputs)
     build = _Build(name, warps, *dtypes, tuple(constants.items()))

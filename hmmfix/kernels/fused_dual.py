@@ -5,6 +5,7 @@ they meet. If any do not, longer blocks are tried, and at last whole sequences.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -66,14 +67,17 @@ def _limits(semiring: Semiring) -> dict[str, float]:
 
 
 class _Blocks:
-    """The ways to cut some sequences. Each has `slots` for its blocks, of which longer ones fill only some."""
+    """The ways to cut some sequences. Each has `slots` for its blocks; longer blocks fill only some."""
 
     def __init__(self, semiring: Semiring, data: Sequences, is_reverse: bool) -> None:
         (rows, steps), d = data.z.shape[:2], len(data.tables.initial)
         is_wide = rows >= (_WIDE_FOR_PRODUCTS if fused.on_tensor_cores(semiring, d) else _WIDE)
         self.cuttings = [cut for cut in _CUTTINGS if steps >= 4 * cut[0] and not is_wide] + [(steps, 0)]
         self.lengths, self.slots = data.lengths, -(-steps // self.cuttings[0][0])
-        self.layout, self.sizes = data.layout(semiring, rows * self.slots, is_reverse), (rows, steps, self.slots)
+        self.layout, self.sizes = (
+            data.layout(semiring, rows * self.slots, is_reverse),
+            (rows, steps, self.slots),
+        )
         self.programs, self.edges = (
             self.layout.programs(rows * self.slots),
             ((rows, self.slots, d), semiring.dtype),
@@ -237,7 +241,7 @@ def each_layer(
     guess = dual.first_guesser(semiring, data.tables, from_token)
     beliefs = guess(data.tables.rows(semiring, lax.collapse(data.z, 0, 2))[0]).reshape(*data.z.shape[:2], -1)
     yield beliefs
-    for below, start in zip(stack[:-1], stack[1:], strict=True):
+    for below, start in itertools.pairwise(stack):
         yield (beliefs := apply_map(semiring, True, data, start, below, beliefs))
 
 

@@ -213,7 +213,9 @@ def _by_kernel(
 ) -> tuple[Swept, PyTree]:
     semiring, guard, (steps, rows), d = chain.semiring, _guard(chain.semiring), obs.shape[:2], start.shape[1]
     scored, is_kept, is_single = Scored.of(chain, obs), _is_kept(keep, start), start.dtype == np.float32
-    layout = fused.Layout.of(semiring, d, rows, scored.form, scored.entries, "heavy" if guard or resumable else "light")
+    layout = fused.Layout.of(
+        semiring, d, rows, scored.form, scored.entries, "heavy" if guard or resumable else "light"
+    )
     belief, beliefs = (start.shape, start.dtype), ((rows, steps, d), start.dtype)
     by_step = [beliefs, beliefs, ((rows, steps), np.float64)]
     total, end, last, bound, peak, *stored = fused.run(

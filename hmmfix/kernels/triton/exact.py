@@ -146,9 +146,7 @@ def backward(
         if PAIRS and K.sum == "plain":
             pairs = add_outer_products(pairs, ratio, filtered * weight, K)
         elif PAIRS:
-            pairs += (
-                tl.exp(ratio[:, :, None] + matrix + filtered[:, None, :]) * weight[:, :, None]
-            )
+            pairs += tl.exp(ratio[:, :, None] + matrix + filtered[:, None, :]) * weight[:, :, None]
         later = times(evidence, likelihoods(scores, K)[0], K)
 
     if PAIRS:
@@ -215,7 +213,7 @@ def max_product(
     sizes, transposed_beliefs, matrices, out,
     STATES: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """One tile of `beliefs @ matrix` in the semiring of maxima, for more states than a loop's kernel holds."""
+    """One tile of `beliefs @ matrix` in the semiring of maxima, for more states than a loop can hold."""
     if tl.load(sizes) == 0:
         return
     model, program = model_and_program(sizes)
