@@ -70,6 +70,8 @@ class Budget:
         most = max(min(tuning.tile_steps(d) // windows.length, 256), 1) * (1 if fills_cpu else 64)
         tiles = -(-windows.count // most)
         tile_size = round_up(-(-windows.count // tiles), 4)
+        if problem.has_regressors and tiles > 2:  # The starts race on a subset, which is one such tile.
+            tile_size = most
         if windows.size <= tuning.SMALL_DATA and fills_cpu and not self.has_many_states:
             tile_size = min(round_up(windows.count), tuning.SMALL_TILE)
         # Candidates run side by side until a step holds enough beliefs to be worth its overhead.

@@ -24,7 +24,7 @@ from hmmfix.emissions import Categorical, Emission, Product, naming
 from hmmfix.emissions.atoms import MOST_ATOMS, find_atoms
 from hmmfix.engine import verbs
 from hmmfix.engine.statistics import Statistics
-from hmmfix.engine.tile import Result, Rows
+from hmmfix.engine.tile import Recursion, Result, Rows
 from hmmfix.learn import repeats, tuning
 from hmmfix.learn.coordinates import Frozen, Space, encode, pack
 from hmmfix.learn.settings import Prior, Settings
@@ -388,6 +388,16 @@ class Problem:
         found = self.space.statistics.unpack(statistics)
         return found.initial + self.base.dynamics.arrivals(found.transition)
 
+    def score(self, model: HMM, batch: Batch) -> float:
+        """Return the total log-likelihood, by the way that is soonest done if it is done only once."""
+        is_brief = (
+            tuning.BRIEF_FIT < batch.longest <= tuning.BRIEF_SWEEP
+            and self.has_regressors
+            and backend.on_cpu()
+        )
+        results = engine.run(_ScoreUncut() if is_brief else verbs.Score(), model, batch).results
+        return float(sum(result.log_likelihood.sum() for result in results))
+
     def in_users_dtype(self, theta: np.ndarray) -> HMM:
         """Return the learner's model at the precision of the final score, whose program it shares."""
         return part.stored(self.space.decode(theta))
@@ -491,6 +501,13 @@ def _shapes_of_statistics(by_gradient: bool, model: HMM) -> Statistics:
 
 
 _statistics_of = jax.jit(_shapes_of_statistics, static_argnums=0)
+
+
+@dataclass(frozen=True)
+class _ScoreUncut(verbs.Score):
+    """Blocks would take a second program."""
+
+    recursion = Recursion.UNCUT
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ def conclude(run: Run, method: str) -> Fit:
     best = state.best_held_out or last
     is_early = not np.array_equal(best.theta, last.theta)
     model = problem.finish(best.theta[0], best.statistics[0])
-    log_likelihood = engine.total_log_likelihood(model, problem.batch)
+    log_likelihood = problem.score(model, problem.batch)
     converged = bool(last.converged[0]) and not is_early and not run.was_interrupted
     is_sound, uncertainty = not (run.was_interrupted or best.collapses[0]), Uncertainty(problem, best)
     message = separation.describe(problem, best) if is_sound and not problem.is_custom else None

@@ -28,6 +28,8 @@ WORK_A_COORDINATE = 100  # Of the M-step. Reasoned: it only matters for a vocabu
 FIRST_WAVE, LEAST_STEPS_FOR_WAVES = 8, 1 << 13
 # Up to this many steps times states, a fit's passes take less time than optimising their code would. Timed.
 BRIEF_FIT = 1 << 13
+# Up to this length, a regression is swept in one piece sooner than its blocks are compiled. Timed.
+BRIEF_SWEEP = 1 << 17
 
 # The race. A start is dropped once this many times its recent gains would not bring it level. Small.
 OPTIMISM = 30
