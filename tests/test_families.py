@@ -1,4 +1,4 @@
-"""Every family against SciPy, and through fitting, sampling, gradients, the model file and the command line."""
+"""Every family's density, law, sampler and M-step, against SciPy."""
 
 import jax
 import jax.numpy as jnp

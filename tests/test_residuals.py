@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from tests.family_examples import EXAMPLES
 from scipy import special, stats
 
 import hmmfix as hf
+from tests.family_examples import EXAMPLES
 
 CHAIN = np.array([0.4, 0.6]), np.array([[0.9, 0.1], [0.15, 0.85]])
 

@@ -91,11 +91,10 @@ def _draw_autocorrelation(axis: Axes, z: np.ndarray, sequence: np.ndarray) -> No
     sums = [centred[lag:][pairs] @ centred[:-lag][pairs] for lag, pairs in zip(lags, are_pairs, strict=True)]
     counts = np.array([pairs.sum() or np.nan for pairs in are_pairs])
     band = 1.96 / np.sqrt(counts)
-    axis.fill_between(lags, -band, band, color="0.88", label="95% if independent")
+    axis.fill_between(lags, -band, band, color="0.88")
     axis.bar(lags, sums / counts, 0.5)
     axis.axhline(0, color="gray", linewidth=1)
-    axis.set(xlabel="lag", ylabel="autocorrelation")
-    axis.legend(fontsize="small", frameon=False)
+    axis.set(xlabel="lag (grey: 95% if independent)", ylabel="autocorrelation")
 
 
 def _draw_course(axis: Axes, z: np.ndarray) -> None:
