@@ -45,6 +45,8 @@ class Emission(Part):
     m_step_can_freeze: ClassVar[bool] = False
     # Whether the mean of `laws` is linear in the lags, so that forecast means need no simulation.
     is_linear_in_lags: ClassVar[bool] = False
+    # The work of scoring a number and adding up its statistics, in units of a Gaussian's. It rations starts.
+    relative_cost: ClassVar[int] = 1
     # A value in the support. With it, `fit` checks the data before `from_weights` sees any.
     example: ClassVar[float | None] = None
 

@@ -81,7 +81,8 @@ class Binomial(Multinomial):
     def options_from_data(cls, x: np.ndarray, options: Mapping[str, object]) -> dict[str, object]:
         if x.shape[1] == 1:
             if "trials" not in options:
-                raise ValueError(f"a binomial needs its number of trials: {_TWO_WAYS}")
+                ways = "with zero inflation, pass `trials`" if "family" in options else _TWO_WAYS
+                raise ValueError(f"a binomial needs its number of trials: {ways}")
             return dict(options)
         first, second = x[(x >= 0).all(1)].T
         if len(set(second)) == 1 < len(set(first)) and first.max() <= second[0]:

@@ -29,6 +29,7 @@ class NegativeBinomial(Univariate, Counted):
 
     saved_as = "negative-binomial"
     fit_names = {"negative-binomial": {}}
+    relative_cost = 5
     example = 1.0
     constraints = {"means": POSITIVE, "sizes": POSITIVE}
 
@@ -68,6 +69,10 @@ class NegativeBinomial(Univariate, Counted):
         weight, total, positive = (sums[:, 0] for sums in column_sums(weights, ~jnp.isnan(x), x, x > 0))
         slope, curvature = state_sums(seen, *_varying_derivatives(counts, means, sizes))
         return weight, total, *_completed(slope, curvature, positive, sizes[:, 0])
+
+    @property
+    def has_m_step(self) -> bool:
+        return False  # The statistics hold only at the parameters that they were taken at.
 
     def maximise(self, statistics: tuple[Array, ...], limits: Limits) -> Self:
         """The best mean is the same for any size, so only the size needs a step of Newton's method."""

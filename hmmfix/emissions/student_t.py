@@ -31,6 +31,7 @@ class StudentT(Univariate):
 
     saved_as = "student-t"
     fit_names = {"student-t": {}}
+    relative_cost = 4
     example = 0.0
     constraints = {"locations": REAL, "scales": POSITIVE, "degrees": POSITIVE}
     _locations: Reals
@@ -92,6 +93,10 @@ class StudentT(Univariate):
             first * locations / jax.lax.stop_gradient(scales) + second * jnp.log(scales) + slope * degrees
         )
         return jnp.sum(linear + weight * (_log_peak(degrees / 2) - jnp.log(scales)))
+
+    @property
+    def has_m_step(self) -> bool:
+        return False  # The statistics hold only at the parameters that they were taken at.
 
     def maximise(self, statistics: tuple[Array, ...], limits: Limits) -> Self:
         weight, precision, first, second, slope, curvature = statistics

@@ -66,6 +66,10 @@ class ZeroInflated(Emission):
     def is_discrete(self) -> bool:  # type: ignore[override]
         return self.family.is_discrete
 
+    @property
+    def relative_cost(self) -> int:  # type: ignore[override]
+        return self.family.relative_cost
+
     def _for_family(self, x: Array) -> Array:
         """A family of positive numbers sees a gap in place of each zero."""
         return x if self.is_discrete else jnp.where(x == 0, jnp.nan, x)

@@ -51,6 +51,7 @@ class Budget:
         """The work of one E-step and M-step of one candidate."""
         is_looked_up = self.is_symbolic or self.problem.distinct_rows is not None
         columns = 0 if is_looked_up else self.problem.base.num_columns
+        columns += sum(family.relative_cost - 1 for family in self.problem.base.emission.by_column())
         each = (
             self.states * (self.states + tuning.WORK_A_STATE + tuning.WORK_A_COLUMN * columns)
             + tuning.WORK_A_STEP
