@@ -1,7 +1,5 @@
 """A step's product on a GPU, for more states than a kernel can keep on chip for a whole loop."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,19 +8,24 @@ from jaxtyping import Array, Float
 
 from hmmfix import backend
 from hmmfix.kernels import fused
+from hmmfix.kernels.folding import fold
 from hmmfix.kernels.moves import MatrixMoves, Moves
 from hmmfix.kernels.semirings import MaxPlus, Mixer, Scaled, Semiring, in_three_parts
 from hmmfix.sizes import pad_axes
 
 # Tensor cores round their sums down, so they add up no more terms than this at a time.
 _MOST_TERMS = 512
+# The width of a program's tile in the product of maxima.
+_COLUMNS = 128
 
 
 class _WideMoves(MatrixMoves):
     def __init__(self, semiring: Semiring, matrix: Float[Array, "d d"]) -> None:
         super().__init__(semiring, matrix)
         if isinstance(semiring, MaxPlus) and semiring.fused:
-            self._forward = functools.partial(_max_product, matrix=matrix)
+            self._forward = _max_product(matrix)
+        elif not isinstance(semiring, Scaled):
+            self._forward, self._backward = _of_logs(semiring, matrix), _of_logs(semiring, matrix.T)
         elif fused.on_tensor_cores(semiring, len(matrix)) and not jax.default_matmul_precision.value:
             self._forward, self._backward = _keeping_mass(_product(matrix)), _product(matrix.T)
 
@@ -62,9 +65,32 @@ def _keeping_mass(mix: Mixer) -> Mixer:
     return kept
 
 
-def _max_product(beliefs: Array, matrix: Array) -> Array:
-    rows, d = beliefs.shape
-    each, width = (32, 128) if rows >= 128 else (4, 128)
-    programs = -(-rows // each) * -(-d // width)
-    like, constants = (beliefs.shape, beliefs.dtype), {"STATES": d, "ROWS": each, "WIDTH": width, "UNROLL": 8}
-    return fused.run("exact.max_product", (beliefs.T, matrix), [like], (rows,), programs, 4, **constants)[0]
+def _of_logs(semiring: Semiring, matrix: Array) -> Mixer:
+    @jax.checkpoint  # Otherwise a gradient would store every partial result.
+    def mixed(beliefs: Array, matrix: Array) -> Array:
+        factors, nothing = (beliefs.T[..., None], matrix[:, None]), jnp.full_like(beliefs, -jnp.inf)
+        peak = fold(lambda best, a, b: jnp.maximum(best, a + b), nothing, factors, -np.inf)
+        if isinstance(semiring, MaxPlus):
+            return peak
+        peak = lax.stop_gradient(peak)
+        is_empty = peak == -jnp.inf
+        shift = jnp.where(is_empty, 0, peak)
+        total = fold(lambda total, a, b: total + jnp.exp(a + b - shift), 0 * shift, factors, -np.inf)
+        return peak + jnp.log(jnp.where(is_empty, 1, total))
+
+    return lambda beliefs: mixed(beliefs, matrix)
+
+
+def _max_product(matrix: Array) -> Mixer:
+    d, tiles = len(matrix), -(-len(matrix) // _COLUMNS)
+    padded = pad_axes(matrix, d, tiles * _COLUMNS)
+
+    def mix(beliefs: Array) -> Array:
+        rows = len(beliefs)
+        each, like = 32 if rows >= 256 else 4, (beliefs.shape, beliefs.dtype)
+        constants = {"STATES": d, "ROWS": each, "WIDTH": _COLUMNS, "UNROLL": 8}
+        return fused.run(
+            "exact.max_product", (beliefs, padded), [like], (rows,), -(-rows // each) * tiles, 4, **constants
+        )[0]
+
+    return mix

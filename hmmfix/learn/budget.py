@@ -67,22 +67,26 @@ class Budget:
         semiring = plan.fuse(
             Scaled(np.dtype("f4" if is_single else "f8"), guarded=self._has_zeros), problem.base
         )
-        fills_cpu = on_cpu() or self.has_many_states
-        most = max(min(tuning.tile_steps(d) // windows.length, 256), 1) * (1 if fills_cpu else 64)
-        tiles = -(-windows.count // most)
-        tile_size = round_up(-(-windows.count // tiles), 4)
-        if problem.has_regressors and tiles > 2:  # The starts race on a subset, which is one such tile.
-            tile_size = most
-        if windows.size <= tuning.SMALL_DATA and fills_cpu and not self.has_many_states:
-            tile_size = min(round_up(windows.count), tuning.SMALL_TILE)
-        # Candidates run side by side until a step holds enough beliefs to be worth its overhead.
-        width = 128 if fills_cpu else (1 << 24) // windows.length
-        is_alone = self.has_start or problem.is_counted
-        lanes = 1 if is_alone else int(np.clip(round_up(width // (tile_size * d)), 1, 16))
+        tile_size, is_alone = self._tile_size(on_cpu()), self.has_start or problem.is_counted
+        # Candidates run side by side until a step holds enough beliefs to be worth its overhead. On an
+        # accelerator that is all the starts at once, unless the data alone fill it.
+        starts = self.settings.starts or (4 if self.has_many_states else 64)
+        width, most = (128, 16) if on_cpu() else ((1 << 25) // windows.length, starts)
+        lanes = 1 if is_alone else int(np.clip(round_up(width // (tile_size * d)), 1, most))
         # Messages settle slowly, if ever, in a chain that need not forget.
         return Exact(
             problem, windows, semiring, tile_size, lanes, self._has_zeros and bool(windows.continues.any())
         )
+
+    def _tile_size(self, is_for_cpu: bool) -> int:
+        windows, widening = self.problem.windows, 1 if is_for_cpu else 16 if self.has_many_states else 64
+        most = max(min(tuning.tile_steps(self.states) // windows.length, 256), 1) * widening
+        tiles = -(-windows.count // most)
+        if windows.size <= tuning.SMALL_DATA and is_for_cpu and not self.has_many_states:
+            return min(round_up(windows.count), tuning.SMALL_TILE)
+        if self.problem.has_regressors and tiles > 2:  # The starts race on a subset, which is one such tile.
+            return most
+        return round_up(-(-windows.count // tiles), 4)
 
     def _on(self, windows: Windows) -> Exact:
         is_whole = windows is self.problem.windows or self.has_start or not windows.seen.any()
@@ -169,7 +173,8 @@ class Budget:
 
     def growing_batches(self) -> np.ndarray:
         """Return mini-batches that grow from one tile (two, if one is work enough for a core) to eight."""
-        count, tile = self.problem.windows.count, self.whole.tile_size
+        # The CPU's tile, on any platform: the noise of small mini-batches is part of the method.
+        count, tile = self.problem.windows.count, self._tile_size(is_for_cpu=True)
         sizes, shares = ([2, 4, 8], [0.5, 0.25, 0.25]) if self.states > 128 else ([1, 2, 4, 8], [0.25] * 4)
         tiles = np.clip(tuning.epochs(self.states) * count / tile, 300, max(10_000, 2 * count / tile))
         batches = np.repeat(sizes, (tiles * np.divide(shares, sizes)).astype(int)) * tile

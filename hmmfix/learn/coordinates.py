@@ -155,9 +155,11 @@ def lane_groups(count: int, lanes: int) -> list[np.ndarray]:
 def in_lanes(
     function: Callable[..., PyTree], static: Hashable, lanes: int, rows: PyTree, *shared: PyTree
 ) -> PyTree:
-    """Run `function(static, *row, *shared)` for each candidate's row."""
-    count = len(jax.tree.leaves(rows)[0])
+    """Run `function(static, *row, *shared)` for each candidate's row. Rows on a device stay there."""
+    count = len(first := jax.tree.leaves(rows)[0])
     with backend.eagerly():
+        if isinstance(first, jax.Array):
+            return _mapped(function, static, rows, shared)
         groups = (jax.tree.map(lambda array, at=at: array[at], rows) for at in lane_groups(count, lanes))
         found = [_mapped(function, static, group, shared) for group in groups]
     if len(found) == 1:

@@ -10,7 +10,7 @@ import scipy.optimize
 from jaxtyping import Array
 
 from hmmfix.engine.tile import Rows
-from hmmfix.learn import tuning
+from hmmfix.learn import resident, tuning
 from hmmfix.learn.candidates import Candidates, importance
 from hmmfix.learn.coordinates import Packing, Space, in_lanes, pack
 from hmmfix.learn.objectives import Exact, LayeredLoss, Unrolled
@@ -64,18 +64,19 @@ def descend(run: Run, phase: str, objective: Exact | Unrolled, batch_sizes: np.n
     """Follow the objective's gradient on mini-batches."""
     problem, chosen = run.problem, run.settings.optimizer or _default_optimizer(len(batch_sizes))
     optimiser = _Optimiser(problem.space, chosen, getattr(objective, "loss", None))
+    objective = resident.unrolled(objective) if isinstance(objective, Unrolled) else objective
+    movable, lowest = resident.placed(objective, (problem.movable[None], problem.lowest[None]))
 
     def learn(candidates: Candidates, index: np.ndarray, update: int) -> tuple[Candidates, np.ndarray]:
         theta, state = candidates.theta, candidates.optimizer_state
         state = state if update else in_lanes(_Optimiser.first_state, optimiser, 1, (theta,))
         slope, seen = objective.slope(candidates, index), max(objective.windows.seen[index].sum(), 1)
-        gradient = np.where(
-            np.isfinite(slope.gradient).all(1, keepdims=True) & problem.movable, slope.gradient, 0
-        )
+        xp = slope.gradient.__array_namespace__()
+        gradient = xp.where(xp.isfinite(slope.gradient).all(1, keepdims=True) & movable, slope.gradient, 0)
         change, state = in_lanes(
             _Optimiser.step, optimiser, objective.lanes, (theta, state, gradient, slope.rows), seen
         )
-        theta = np.maximum(theta + np.where(problem.movable, change, 0), problem.lowest)
+        theta = xp.maximum(theta + xp.where(movable, change, 0), lowest)
         return candidates._replace(theta=theta, optimizer_state=state), slope.log_likelihood
 
     by_mini_batches(run, phase, objective, batch_sizes, learn)

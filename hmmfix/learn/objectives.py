@@ -6,6 +6,7 @@ does, and then a pass is that of the uncut data, however slow the chain.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,9 @@ import numpy as np
 from jaxtyping import Array
 
 from hmmfix import engine, part
+from hmmfix.backend import eagerly, on_cpu
 from hmmfix.compiling import Effort
+from hmmfix.data.arrays import AnyArray
 from hmmfix.dual.loss import surprise
 from hmmfix.engine.statistics import Statistics
 from hmmfix.engine.tile import Result, Rows, Tile, Verb
@@ -28,6 +31,7 @@ from hmmfix.learn.problem import Priors, Problem
 from hmmfix.learn.repeats import Tabulated
 from hmmfix.learn.windows import Windows
 from hmmfix.model import HMM
+from hmmfix.sizes import pad_axes
 
 # It lets a neighbour overrule a message that an earlier model made certain.
 _LEAST_MESSAGE = 1e-20
@@ -58,7 +62,7 @@ class _LinkedTile(Tile):
 
 
 @dataclass(frozen=True)
-class _EStep:
+class EStep:
     """The E-step of a tile under several models at once, whose messages lie on the second axis."""
 
     space: Space
@@ -113,6 +117,26 @@ class Exact:
         problem = self.problem
         is_small = problem.windows.size * problem.num_states <= tuning.BRIEF_FIT
         return is_small or problem.has_regressors
+
+    @property
+    def step(self) -> EStep:
+        return EStep(self.problem.space, self.problem.verb, self.semiring, self.is_brief)
+
+    @property
+    def distinct_rows(self) -> np.ndarray | None:
+        return None if self.problem.by_gradient else self.problem.distinct_rows
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.windows.values if self.distinct_rows is None else self.windows.codes
+
+    @cached_property
+    def _values_on_device(self) -> Array:
+        """All the windows, in whole tiles, sent once for every pass."""
+        with eagerly():
+            return jax.device_put(
+                pad_axes(self.values, len(self.values) + -len(self.values) % self.tile_size)
+            )
 
     def begin(self, thetas: np.ndarray, generation: int = 0) -> Candidates:
         """Return new candidates at these points."""
@@ -179,8 +203,8 @@ class Exact:
             return Expected(found.log_likelihood @ self.windows.weights[index], found.totals)
 
         evidence = np.nan_to_num(found.first / before)
-        messages[:, 1, index] = _as_message(evidence)
-        messages[:, 0, following[is_followed]] = _as_message(np.nan_to_num(found.end[:, is_followed]))
+        messages[:, 1, index] = as_message(evidence)
+        messages[:, 0, following[is_followed]] = as_message(np.nan_to_num(found.end[:, is_followed]))
         # Until the messages settle, their mismatch corrects the log-likelihood to second order.
         agreement = np.where(continues, (evidence * messages[:, 0, index]).sum(-1), 1)
         corrected = found.log_likelihood + np.log(np.where(agreement > 0, agreement, 1))
@@ -188,12 +212,9 @@ class Exact:
 
     def _run(self, thetas: np.ndarray, index: np.ndarray, before: np.ndarray, after: np.ndarray) -> Result:
         """Return the E-step's results with the candidates on their first axis."""
-        windows, distinct_rows = (
-            self.windows,
-            None if self.problem.by_gradient else self.problem.distinct_rows,
-        )
-        values = windows.values if distinct_rows is None else windows.codes
-        rows = Rows(values[index], windows.lengths[index], by_row=windows.weights[index])
+        windows, distinct_rows = self.windows, self.distinct_rows
+        values = self.values[index] if on_cpu() or len(index) < windows.count else self._values_on_device
+        rows = Rows(values, windows.lengths[index], by_row=windows.weights[index])
         before = np.where(self.windows.offsets[index, None] == 0, np.nan, np.log(before))
         tasks = [
             (
@@ -202,9 +223,7 @@ class Exact:
             )
             for at in lane_groups(len(thetas), self.lanes)
         ]
-        found = engine.map_each(
-            _EStep(self.problem.space, self.problem.verb, self.semiring, self.is_brief), tasks, self.tile_size
-        )
+        found = engine.map_each(self.step, tasks, self.tile_size)
         totals = np.concatenate([result.totals for result in found])[: len(thetas)]
         by_window = (result._replace(totals=None) for result in found)
         joined = jax.tree.map(
@@ -220,8 +239,8 @@ class Exact:
         return total, pack(statistics, np)
 
 
-def _as_message(values: np.ndarray) -> np.ndarray:
-    values = values / np.maximum(values.sum(-1, keepdims=True), 1e-300) + _LEAST_MESSAGE
+def as_message(values: AnyArray) -> AnyArray:
+    values = values / values.sum(-1, keepdims=True).clip(1e-300) + _LEAST_MESSAGE
     return values / values.sum(-1, keepdims=True)
 
 

@@ -1,11 +1,15 @@
 """Learning from mini-batches of windows: the loop that all such methods share, and stepwise EM."""
 
+import functools
 from collections.abc import Callable
 
+import jax
 import numpy as np
+from jaxtyping import Array
 
-from hmmfix.learn import tuning
+from hmmfix.learn import resident, tuning
 from hmmfix.learn.candidates import Candidates
+from hmmfix.learn.coordinates import Space, in_lanes, pack
 from hmmfix.learn.objectives import Exact, Unrolled
 from hmmfix.learn.runner import Run
 
@@ -19,11 +23,21 @@ def progress_of(batch_sizes: np.ndarray) -> np.ndarray:
     return (np.cumsum(batch_sizes) - batch_sizes) / batch_sizes.sum()
 
 
+def _play(
+    learn: Learner, batches: dict[int, np.ndarray], candidates: Candidates
+) -> tuple[Candidates, np.ndarray]:
+    total = np.zeros(len(candidates.theta))
+    for update, index in batches.items():
+        candidates, log_likelihoods = learn(candidates, index, update)
+        total = log_likelihoods + total
+    return candidates, total
+
+
 def by_mini_batches(
     run: Run, phase: str, objective: Exact | Unrolled, batch_sizes: np.ndarray, learn: Learner
 ) -> None:
     """Take an update for each batch size, in rounds. Every other round halves the candidates."""
-    rounds, windows = min(tuning.ROUNDS, len(batch_sizes)), objective.windows
+    rounds, windows, lanes = min(tuning.ROUNDS, len(batch_sizes)), objective.windows, 0
     round_of = ((progress_of(batch_sizes) + 1e-12) * rounds).astype(int)
     for step, rng in run.steps(phase, rounds, tuning.PATIENCE_OF_MINI_BATCHES):
         count = len(run.candidates.theta)
@@ -31,13 +45,15 @@ def by_mini_batches(
         if not step:  # The candidates were evaluated on a subset of the windows, or by another objective.
             statistics = candidates.statistics * windows.count / candidates.messages.shape[2]
             candidates = candidates._replace(messages=objective.fresh_messages(count), statistics=statistics)
-        total, seen, order = np.zeros(len(candidates.theta)), 0, np.zeros(0, int)
+        batches, order, lanes = {}, np.zeros(0, int), max(lanes, count)
         for update in np.flatnonzero(round_of == step).tolist():
             size = batch_sizes[update]
             order = rng.permutation(windows.count) if len(order) < size else order
-            index, order = np.sort(order[:size]), order[size:]
-            candidates, log_likelihoods = learn(candidates, index, update)
-            total, seen = total + log_likelihoods, seen + windows.seen[index].sum()
+            batches[update], order = np.sort(order[:size]), order[size:]
+        candidates, total = resident.run_round(
+            objective, functools.partial(_play, learn, batches), candidates, lanes
+        )
+        seen = sum(windows.seen[index].sum() for index in batches.values())
         if seen:
             estimate = np.where(np.isfinite(total), total, -np.inf) * run.problem.num_observations / seen
             candidates = candidates._replace(log_likelihood=estimate, objective=estimate)
@@ -47,17 +63,20 @@ def by_mini_batches(
 def stepwise_em(run: Run, phase: str, exact: Exact, batch_sizes: np.ndarray) -> None:
     """EM on running statistics, into which each mini-batch's are blended with a falling weight."""
     problem, work_left = run.problem, 1 - progress_of(batch_sizes)
+    exact = resident.exact(exact, batch_sizes)
+    given_priors = resident.placed(exact, problem.priors)
 
     def learn(candidates: Candidates, index: np.ndarray, update: int) -> tuple[Candidates, np.ndarray]:
         left, scale, d = work_left[update], exact.windows.count / len(index), problem.num_states
         found = exact.expect(_handicapped(exact, candidates.theta, update, left), candidates.messages, index)
         # The last weights average over about one pass, which is all the data has to tell.
         weight = max(0.7 * left**1.5, 1 / scale)
-        statistics = (1 - weight) * candidates.statistics + weight * scale * np.nan_to_num(found.statistics)
+        fresh = found.statistics.__array_namespace__().nan_to_num(found.statistics)
+        statistics = (1 - weight) * candidates.statistics + weight * scale * fresh
         # What a few mini-batches happen to lack must not die out, so early updates are smoothed more.
         more, priors = (
             tuning.EARLY_SMOOTHING * left**2 * (1 - 1 / scale) * problem.num_observations / d,
-            problem.priors,
+            given_priors,
         )
         priors = priors._replace(transition=priors.transition + more / d, smoothing=priors.smoothing + more)
         moved = exact.update(candidates.theta, statistics, priors)
@@ -79,7 +98,14 @@ def _handicapped(exact: Exact, thetas: np.ndarray, update: int, work_left: float
     handicaps = np.random.default_rng([problem.settings.seed, update]).normal(
         0, tuning.EARLY_HANDICAP * work_left, d
     )
+    if isinstance(thetas, jax.Array):
+        return in_lanes(_with_handicaps, problem.space, exact.lanes, (thetas,), handicaps)
     thetas = thetas.copy()
     for theta in thetas:
         problem.space.parameters.unpack(theta).transition[:] += handicaps
     return thetas
+
+
+def _with_handicaps(space: Space, theta: Array, handicaps: Array) -> Array:
+    params = space.parameters.unpack(theta)
+    return pack(params.evolve(transition=params.transition + handicaps[None]))

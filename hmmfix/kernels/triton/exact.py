@@ -210,21 +210,20 @@ def sum_by_symbol(
 
 @triton.jit
 def max_product(
-    sizes, transposed_beliefs, matrices, out,
+    sizes, beliefs, matrices, out,
     STATES: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """One tile of `beliefs @ matrix` in the semiring of maxima, for more states than a loop can hold."""
+    """One tile of `beliefs @ matrix` in the semiring of maxima, with the matrix padded to whole tiles."""
     if tl.load(sizes) == 0:
         return
     model, program = model_and_program(sizes)
-    rows, tiles = tl.load(sizes + 1), (STATES + WIDTH - 1) // WIDTH
-    row, column = program // tiles * ROWS + tl.arange(0, ROWS), program % tiles * WIDTH + tl.arange(0, WIDTH)
-    beliefs = transposed_beliefs + model * STATES * rows + tl.minimum(row, rows - 1)[:, None]
-    entries = matrices + model * STATES * STATES + column[None, :]
+    TILES: tl.constexpr = (STATES + WIDTH - 1) // WIDTH
+    rows = tl.load(sizes + 1)
+    row, column = program // TILES * ROWS + tl.arange(0, ROWS), program % TILES * WIDTH + tl.arange(0, WIDTH)
+    own = beliefs + (model * rows + tl.minimum(row, rows - 1)[:, None]) * STATES
+    entries = matrices + model * STATES * TILES * WIDTH + column[None, :]
     best = tl.full((ROWS, WIDTH), float("-inf"), out.dtype.element_ty)
-    for _ in tl.range(STATES, loop_unroll_factor=UNROLL):
-        best = tl.maximum(best, tl.load(beliefs) + tl.load(entries, column[None, :] < STATES, 0.0))
-        beliefs += rows
-        entries += STATES
+    for state in tl.range(STATES, loop_unroll_factor=UNROLL):
+        best = tl.maximum(best, tl.load(own + state) + tl.load(entries + state * (TILES * WIDTH)))
     cell = (model * rows + row[:, None]) * STATES + column[None, :]
     tl.store(out + cell, best, (row[:, None] < rows) & (column[None, :] < STATES))
