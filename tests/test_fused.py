@@ -11,9 +11,10 @@ import pytest
 import scipy.stats
 
 import hmmfix as hf
-from hmmfix import memory
+from hmmfix import engine, memory
 from hmmfix.engine import strategy, verbs
 from hmmfix.kernels import fused, fused_dual
+from hmmfix.learn import resident, tuning
 from tests import interpreter
 from tests import reference as ref
 from tests.dual import paper
@@ -308,6 +309,35 @@ def test_a_batch_that_does_not_fit_on_the_device_runs_in_pieces(monkeypatch):
     for too_much in np.zeros(2000, int), jnp.zeros((70, 100), int):
         with pytest.raises(MemoryError, match="device's memory"):
             hf.filter(model, too_much)
+
+
+@pytest.mark.parametrize("way", ["scans"])
+def test_a_wide_model_that_needs_logarithms():
+    d, obs = 130, np.repeat([0, 1], 14)
+    emission = np.where(np.arange(d)[:, None] % 2 == np.arange(2), 1, 1e-28)
+    initial, transition = np.full(d, 1 / d), np.roll(np.eye(d), 2, 1)
+    model, logs = hf.HMM(initial, transition, emission), ref.symbol_logs(ref.as_stored(emission), obs)
+    expected = ref.forward_backward(initial, transition, logs)
+    totals, found = engine.expected_statistics(verbs.Expect(), model, engine.read(model, obs))
+    ref.assert_log_likelihood(totals, expected.log_likelihood, len(obs))
+    ref.assert_probabilities(found.transition, expected.pairs.sum(0))
+
+
+@pytest.mark.parametrize("way", ["scans"])
+@pytest.mark.parametrize(("method", "d"), [("stepwise", 66), ("unrolled", 2)])
+def test_mini_batches_on_the_device_learn_what_they_do_on_the_host(method, d, monkeypatch):
+    monkeypatch.setattr(tuning, "window_length", lambda states: 8)
+    monkeypatch.setattr(tuning, "tile_steps", lambda states: 16)
+    monkeypatch.setattr(tuning, "MINI_BATCH", 128)
+    obs = np.random.default_rng(11).integers(5, size=150)
+    layers = 2 if method == "unrolled" else None
+    fit = functools.partial(hf.fit, obs, d, method=method, starts=2, layers=layers, max_iterations=8, polish=False)
+    on_device = fit()
+    monkeypatch.setattr(resident, "exact", lambda objective, batch_sizes: objective)
+    monkeypatch.setattr(resident, "unrolled", lambda objective: objective)
+    on_host = fit()
+    np.testing.assert_allclose(*([record.loss for record in f.history] for f in (on_device, on_host)), rtol=1e-5)
+    ref.assert_probabilities(on_device.model.transition, on_host.model.transition, 1e-4)
 
 
 def test_the_starts_of_a_fit_run_side_by_side():

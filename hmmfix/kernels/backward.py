@@ -11,13 +11,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
+from hmmfix.backend import on_cpu
 from hmmfix.kernels import fused
+from hmmfix.kernels.folding import fold
 from hmmfix.kernels.moves import Moves
 from hmmfix.kernels.semirings import Scaled, einsum, outer_sum
 from hmmfix.kernels.sweep import Chain, Scored, Swept, step_numbers
 
 # The most steps that a kernel adds up in float32.
 _LONGEST_SUM = 2048
+# With more states, a GPU adds up pairs of logarithms a few rows at a time.
+_MOST_AT_ONCE = 64
 
 
 class Past(NamedTuple):
@@ -143,7 +147,13 @@ def transition_counts(moves: Moves, posterior: Posterior, weights: Array | None)
             return einsum("tni,tnj->nij", filtered, ratio) * moves.matrix[None]
         return outer_sum(filtered * weights[None, :, None], ratio) * moves.matrix
 
+    def add_row(total: Array, filtered: Array, ratio: Array, weight: Array) -> Array:
+        return total + weight * jnp.exp(filtered[:, None] + moves.after(jnp.int32(0))[0] + ratio[None])
+
     def add(total: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        if weights is not None and moves.matrix is not None and d > _MOST_AT_ONCE and not on_cpu():
+            rows = (semiring.arrange(step[1]), semiring.arrange(step[2]), weights)
+            return fold(add_row, total, rows, 0), None
         found = pairs(moves, *step)
         return total + (found if weights is None else einsum("n,nij->ij", weights, found)), None
 
