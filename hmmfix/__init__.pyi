@@ -19,6 +19,7 @@ from .emissions.bernoulli import Bernoulli as Bernoulli
 from .emissions.beta import Beta as Beta
 from .emissions.binomial import Binomial as Binomial
 from .emissions.binomial_regression import BinomialRegression as BinomialRegression
+from .emissions.clustered import Clustered as Clustered
 from .emissions.conditional import Conditional as Conditional
 from .emissions.count_regression import NegativeBinomialRegression as NegativeBinomialRegression
 from .emissions.count_regression import PoissonRegression as PoissonRegression
@@ -78,6 +79,7 @@ from .streaming import Stream as Stream
 from .streaming import stream as stream
 from .transitions import Transition as Transition
 from .transitions.banded import Banded as Banded
+from .transitions.cloned import Cloned as Cloned
 from .transitions.durations import Durations as Durations
 from .transitions.histories import Histories as Histories
 from .transitions.logistic import LogisticTransition as LogisticTransition

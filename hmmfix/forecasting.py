@@ -36,7 +36,7 @@ def next_belief(model: HMM, batch: Batch) -> Any:
 def _run_on(belief: Array, model: HMM, steps: int) -> Laws:
     states = (_by_matrix if model.dynamics.has_one_matrix else _by_moves)(belief, model, steps).swapaxes(0, 1)
     symbols = model.emission.as_categorical()
-    return Laws(states, symbols and einsum("...i,iv->...v", states, symbols.table.linear()))
+    return Laws(states, symbols and symbols.emitted(states))
 
 
 def _by_moves(belief: Array, model: HMM, steps: int) -> Float[Array, "steps n d"]:

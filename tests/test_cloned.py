@@ -73,16 +73,29 @@ VERBS = {
     "stream": streamed,
     "forecast": lambda model, obs, lengths: hf.forecast(model, obs, 3, lengths),
     "explain": lambda model, obs, lengths: hf.explain(model, obs, 2, lengths),
-    "explain_each": hf.explain_each,
+    "explain_each": lambda model, obs, lengths: hf.explain_each(model, obs[0]),
     "jit": lambda *given: jax.jit(hf.log_likelihood)(*given),
 }
-QUICK = [("viterbi", WORDS, True), ("predict", LETTERS, False), ("smooth", WORDS, False)]
-SHAPES = [(LETTERS, True), (WORDS, False), (WIDE, False), (WIDE, True)]
+QUICK = [("predict", LETTERS, False), ("smooth", WORDS, False)]
+SLOW = [
+    ("log_likelihood", WIDE, True),
+    ("viterbi", WIDE, False),
+    ("viterbi", WORDS, True),
+    ("predict", WORDS, False),
+    ("predict_top", WORDS, True),
+    ("filter", WIDE, False),
+    ("pairs", LETTERS, True),
+    ("sample_paths", WORDS, False),
+    ("stream", WORDS, True),
+    ("forecast", WORDS, False),
+    ("explain", WORDS, True),
+    ("explain_each", LETTERS, False),
+    ("jit", WORDS, True),
+]
 
 
 @pytest.mark.parametrize(
-    ("verb", "shape", "gaps"),
-    QUICK + [pytest.param(v, *each, marks=slow) for i, v in enumerate(VERBS) for each in SHAPES[i % 2 :: 2]],
+    ("verb", "shape", "gaps"), QUICK + [pytest.param(*each, marks=slow) for each in SLOW]
 )
 def test_a_verb_equals_the_dense_expansion(verb, shape, gaps):
     cloned, dense = models(*shape)

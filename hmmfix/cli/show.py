@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 def _emits(profile: Profile, state: int, top: int) -> str:
     if profile.labels is None:
         return mean_and_spread(profile.means[state], profile.deviations[state])
-    row = profile.probabilities[state]
-    likeliest = [symbol for symbol in (-row).argsort(kind="stable")[:top] if row[symbol] >= 0.005]
+    row = profile.of(slice(state, state + 1))[0]
+    likeliest = sorted((row >= 0.005).nonzero()[0], key=lambda symbol: -row[symbol])[:top]
     return "  ".join(f"{visible(profile.labels[symbol])} {row[symbol]:.2f}" for symbol in likeliest)
 
 

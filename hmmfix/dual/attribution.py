@@ -39,7 +39,7 @@ class _Past:
 
     def __init__(self, tile: Tile, prior: Array | None = None) -> None:
         self.tile, semiring = tile, tile.semiring
-        self.tables, self.z, _ = inputs.tables(tile)
+        self.tables, self.z = inputs.tables_to_explain(tile)
         self.plain = plain = Scaled(semiring.dtype, semiring.rows_last)
         self.swept = tile.sweep(keep=lambda step: step.predicted)
         first = jnp.broadcast_to(tile.model.log_initial, (tile.obs.shape[1], tile.model.num_states))

@@ -66,11 +66,11 @@ def _function(model: HMM, batch: Batch, **targets: Any) -> AnyArray | None:
     name, given = named[0], targets[named[0]]
     if name == "function":
         return inputs.read_function(name, given, model, batch)
-    probs = model.require_symbols("explaining a symbol").probs if name == "symbol" else None
-    count = model.num_states if probs is None else probs.shape[1]
+    symbols = model.require_symbols("explaining a symbol") if name == "symbol" else None
+    count = model.num_states if symbols is None else symbols.num_symbols
     codes = _checked_codes(name, given, count, model, batch)
-    xp = jnp if is_traced((codes, probs)) else np
-    rows = xp.arange(count)[None] == codes[:, None] if probs is None else xp.asarray(probs).T[codes]
+    xp = jnp if is_traced((codes, symbols)) else np
+    rows = xp.arange(count)[None] == codes[:, None] if symbols is None else symbols.columns(codes)
     return xp.where(((codes < 0) | (codes >= count))[:, None], np.nan, rows.astype(model.dtype))
 
 

@@ -11,7 +11,8 @@ from hmmfix import engine, parameters
 from hmmfix.data.arrays import AnyArray
 from hmmfix.data.batch import Batch, Group
 from hmmfix.engine.tile import Result, Rows, Tile, Verb
-from hmmfix.kernels.dual import Tables, log_shares
+from hmmfix.kernels.dual import NEARLY_CERTAIN, Tables, log_shares
+from hmmfix.kernels.semirings import Scaled
 from hmmfix.model import HMM
 from hmmfix.probabilities import Probabilities
 from hmmfix.pytree import is_traced
@@ -62,6 +63,21 @@ def tables(tile: Tile) -> tuple[Tables, Array, Array | float]:
     log_e, log_total = log_shares(logs.astype(jnp.promote_types(logs.dtype, initial.dtype)))
     log_e = jnp.where(model.emission.observed(obs)[..., None], log_e, 0)
     return Tables(initial, transition), log_e.astype(initial.dtype), log_total.astype(initial.dtype)
+
+
+def tables_to_explain(tile: Tile) -> tuple[Tables, Array]:
+    """Return `tables` and `z`. If the symbols are stored compactly, no table is expanded."""
+    model, plain = tile.model, Scaled(tile.semiring.dtype, tile.semiring.rows_last)
+    if (symbols := model.emission.as_categorical()) is None or (others := symbols.compact_others()) is None:
+        return tables(tile)[:2]
+    of_symbol, of_others = symbols.likelihoods(plain), others.likelihoods(plain)
+
+    def look_up(z: Array) -> tuple[Array, Array]:
+        e = of_symbol(z)
+        return e, jnp.where(plain.spread(z >= 0) & (e > NEARLY_CERTAIN), of_others(z), 1 - e)
+
+    initial, moves = model.initial_law.linear(), model.dynamics.moves(plain, None)
+    return Tables(initial, initial[:0], moves=moves, look_up=look_up), tile.obs
 
 
 def _with_rare_symbols_lifted(table: Probabilities) -> Array:

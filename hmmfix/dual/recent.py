@@ -19,18 +19,36 @@ from hmmfix.pytree import is_traced
 _WINDOWS = (128, 1024, 16384, 262144)
 # Under this many steps in all, three calls cost more than one that explains everything.
 _WORTH_A_WINDOW = 4096
+_MANY_STATES, _GAPS_AT_ONCE = 1024, 32
+
+
+def _unseen(model: HMM, values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Return the log of the state's law after this many gaps."""
+    gap = np.int8(MISSING) if model.emission.as_categorical() else np.float32(np.nan)
+    steps = values.shape[1] if model.num_states < _MANY_STATES else _GAPS_AT_ONCE
+    gaps = np.full((len(values), steps, *values.shape[2:]), gap, np.promote_types(values.dtype, gap.dtype))
+    law, runs = np.full((len(values), model.dynamics.num_substates), np.nan), -(-lengths // steps)
+    # With many states a gap costs far more than a symbol, so this stops once a run of them changes nothing.
+    for run in range(max(runs.max(), 1)):
+        taken = np.where(run < runs, steps if run else lengths - (runs - 1) * steps, 0).astype(lengths.dtype)
+        law, earlier = (
+            run_rows(verbs.Continue(), model, Rows(gaps, taken, before=law if run else None)).end,
+            law,
+        )
+        if (
+            abs(np.exp(law) - np.exp(earlier)).sum(1) < np.finfo(model.dtype).eps * steps / (lengths + 1)
+        ).all():
+            break
+    return law
 
 
 def _from_window(model: HMM, group: Group, function: AnyArray, window: int) -> Result | None:
     """Explain the last steps of each row, or return None if what came before them still counts."""
     values = np.asarray(group.values)
     recent, index = cutting.last_steps(Rows(values, group.lengths), window)
-    gap = np.int8(MISSING) if model.emission.as_categorical() else np.float32(np.nan)
-    seen, unseen = (
-        run_rows(verbs.Continue(), model, Rows(earlier, group.lengths - recent.lengths), group)
-        for earlier in (values, np.full(values.shape, gap, np.promote_types(values.dtype, gap.dtype)))
-    )
-    recent = recent._replace(by_row=Question(function, unseen.end), before=seen.end)
+    earlier = group.lengths - recent.lengths
+    seen = run_rows(verbs.Continue(), model, Rows(values, earlier), group)
+    recent = recent._replace(by_row=Question(function, _unseen(model, values, earlier)), before=seen.end)
     try:
         found = run_rows(Contributions(), model, recent)
     except ValueError:
@@ -48,7 +66,8 @@ def explain_group(model: HMM, group: Group, function: AnyArray) -> Result:
         Rows(group.values, group.lengths, by_row=Question(function)),
         group.values.shape[:2],
     )
-    if count * steps >= _WORTH_A_WINDOW and not is_traced((model, rows)):
+    is_costly = count * steps >= _WORTH_A_WINDOW or model.num_states >= _MANY_STATES
+    if is_costly and not is_traced((model, rows)):
         for window in _WINDOWS:
             if steps >= 4 * window and (found := _from_window(model, group, function, window)):
                 return found

@@ -1,8 +1,8 @@
 """Symbols from a finite alphabet."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,21 @@ from jaxtyping import Array, Bool, Float, Int
 from hmmfix import parameters
 from hmmfix.alphabet import MISSING, Alphabet
 from hmmfix.constraints import PROBABILITY
+from hmmfix.data.arrays import AnyArray
 from hmmfix.emissions.base import Emission, Scorer, Weights
 from hmmfix.emissions.columns import not_whole_below
 from hmmfix.emissions.laws import Law, Table
+from hmmfix.kernels import forms
 from hmmfix.kernels.paths import cumulative, draw
-from hmmfix.kernels.semirings import lookup
+from hmmfix.kernels.semirings import Semiring, einsum, lookup
+from hmmfix.kernels.sweep import symbol_rows
 from hmmfix.kernels.symbols import sum_by_symbol
 from hmmfix.part import Estimate, Layout, Limits, require_keys
 from hmmfix.probabilities import Probabilities
+from hmmfix.pytree import is_traced
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 
 class Categorical(Emission):
@@ -52,11 +59,11 @@ class Categorical(Emission):
 
     @property
     def probs(self) -> Float[Array, "d V"]:
-        return self._probs.values
+        return self.table.values
 
     @property
     def log_probs(self) -> Float[Array, "d V"]:
-        return self._probs.logs()
+        return self.table.logs()
 
     @property
     def num_states(self) -> int:
@@ -69,6 +76,29 @@ class Categorical(Emission):
     def as_categorical(self) -> Self | None:
         return self if type(self).scorer is Categorical.scorer else None
 
+    def likelihoods(self, semiring: Semiring) -> Callable[[Int[Array, " rows"]], Array]:
+        """Return the look-up of each state's probability of a symbol, which is 1 for a gap."""
+        table = symbol_rows(semiring, forms.Table(self.table))
+        return lambda x: semiring.rows(table, x + 1)
+
+    def columns(self, symbols: Int[AnyArray, " n"]) -> Float[AnyArray, "n d"]:
+        """Return each state's probability of each of these symbols."""
+        return (jnp if is_traced((symbols, self)) else np).asarray(self.probs).T[symbols]
+
+    def emitted(self, laws: Float[AnyArray, "... d"]) -> Float[AnyArray, "... V"]:
+        """Return the law of the symbol, given that of the state."""
+        if isinstance(laws, np.ndarray):
+            return laws @ self._probs.on_host()
+        return einsum("...i,iv->...v", laws, self._probs.linear())
+
+    def compact_others(self) -> Self | None:
+        """If `table` is not stored, return the emission that gives the probability of any other symbol."""
+        return None
+
+    def rows_on_host(self) -> "np.ndarray | csr_array":
+        """Return `table` in float64, as a sparse array if it is not stored."""
+        return self._probs.on_host()
+
     def scorer(self) -> Scorer:
         table = jnp.pad(self.log_probs.T, ((1, 0), (0, 0)))
         return lambda x: lookup(table, x + 1)
@@ -77,7 +107,7 @@ class Categorical(Emission):
         return draw(cumulative(self.probs), states, jax.random.uniform(key, states.shape, self.probs.dtype))
 
     def laws(self, steps: np.ndarray) -> list[Law]:
-        return [Table(self._probs.on_host())]
+        return [Table(self.table.on_host())]
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         probs, symbols = self._probs.on_host(), np.arange(self.num_symbols)[:, None]
@@ -102,7 +132,7 @@ class Categorical(Emission):
 
     def gradient(self, x: Array, weights: Weights) -> tuple[Self, None]:
         counts = self.statistics(x, weights)
-        pull_back = jax.vjp(lambda emission: emission.log_probs, parameters.cast(self, counts.dtype))[1]
+        pull_back = jax.vjp(lambda emission: emission._probs.logs(), parameters.cast(self, counts.dtype))[1]
         return pull_back(counts)[0], None
 
     @classmethod

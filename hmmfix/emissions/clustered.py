@@ -1,7 +1,7 @@
 """Symbols in clusters, where each state emits only those of its own: the emission of a cloned model."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,9 @@ from hmmfix.kernels.semirings import LogSum, Semiring, einsum
 from hmmfix.part import Estimate, Layout, require_keys
 from hmmfix.probabilities import Probabilities
 from hmmfix.pytree import is_traced
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 
 class Clustered(Categorical):
@@ -123,6 +126,19 @@ class Clustered(Categorical):
         by_slot = namespace([laws]).where(clones.is_filled, laws[..., clones.members], 0)
         by_group = (np.einsum if on_host else einsum)("...gc,gcw->...gw", by_slot, shares[clones.members])
         return by_group[..., self.clusters.group, self.clusters.slot]
+
+    def compact_others(self) -> Self:
+        shares = self._probs.linear()
+        # Only the likeliest symbol's complement would cancel, and only that one is read.
+        others = jnp.where(shares > 0.5, 0, shares).sum(1, keepdims=True)
+        return self.evolve(_probs=Probabilities.plain(jnp.broadcast_to(others, shares.shape)))
+
+    def rows_on_host(self) -> "csr_array":
+        from scipy.sparse import csr_array
+
+        is_own, group = self.clusters.is_filled[self.clones.group], self.clones.group
+        rows = (self._probs.on_host()[is_own], self.clusters.members[group][is_own])
+        return csr_array((*rows, np.pad(self.clusters.sizes[group].cumsum(), (1, 0))))
 
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         slots = draw(

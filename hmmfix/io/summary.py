@@ -18,6 +18,11 @@ class Profile(NamedTuple):
     means: Any = None
     deviations: Any = None
 
+    def of(self, states: Any, symbols: Any = slice(None)) -> np.ndarray:
+        """Return some of the probabilities, which a cloned model gives as a sparse array."""
+        picked = self.probabilities[states][:, symbols]
+        return picked if isinstance(picked, np.ndarray) else picked.toarray()
+
 
 def profiles(model: HMM, names: Sequence[str] | None = None) -> list[Profile]:
     """Describe each column of an observation, unless its law depends on covariates."""
@@ -43,7 +48,7 @@ def _profiles(emission: Emission) -> Iterator[Profile]:
             labels = (
                 symbols.alphabet.labels if symbols.alphabet else tuple(map(str, range(symbols.num_symbols)))
             )
-            yield Profile("symbol", labels, symbols.table.on_host())
+            yield Profile("symbol", labels, symbols.rows_on_host())
         else:
             yield Profile("value", means=means, deviations=np.sqrt(variances))
 

@@ -16,7 +16,7 @@ from hmmfix.kernels.semirings import Scaled, Semiring
 
 def priors(semiring: Scaled, tables: dual.Tables, start: Array, steps: int) -> Array:
     """Return m_0..m_T, the law of the state when nothing is seen. `start` may be one row, for all."""
-    mix = semiring.mixer(tables.transition)
+    mix = tables.mixer(semiring)
     laws = lax.scan(lambda m, _: (mix(m), m), start, length=steps + 1)[1]
     return laws / semiring.spread(semiring.total(laws))
 

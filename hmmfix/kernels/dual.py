@@ -5,6 +5,7 @@ with rho_0 = mu. For a categorical model `z[T, n]` holds symbols, -1 where missi
 `z[T, n, d]` holds log e, 0 where missing.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
+from hmmfix.kernels.moves import Moves
 from hmmfix.kernels.semirings import Mixer, Scaled, Semiring, log_sum
 from hmmfix.kernels.sweep import step_numbers
 
@@ -38,6 +40,9 @@ class Tables(NamedTuple):
     transition: Float[Array, "d d"]
     likelihood: Float[Array, "V+1 d"] | None = None
     complement: Float[Array, "V+1 d"] | None = None
+    # In explanations, these stand in for tables too large to form: products by A; look-ups of e and 1 - e.
+    moves: Moves | None = None
+    look_up: Callable[[Array], tuple[Array, Array]] | None = None
 
     @classmethod
     def of(cls, initial: Array, transition: Array, emission: Float[Array, "d V"]) -> "Tables":
@@ -45,8 +50,15 @@ class Tables(NamedTuple):
         not_e = _complement(e, e.sum(0, keepdims=True), 0)
         return cls(initial, transition, jnp.pad(e, first_row, constant_values=1), jnp.pad(not_e, first_row))
 
+    def mixer(self, semiring: Semiring, is_forward: bool = True) -> Mixer:
+        if self.moves is not None:
+            return functools.partial(self.moves.whole, is_forward)
+        return semiring.mixer(self.transition if is_forward else self.transition.T)
+
     def rows(self, semiring: Semiring, z: Array) -> tuple[Array, Array]:
         """Return e and 1 - e at one step."""
+        if self.look_up is not None:
+            return self.look_up(z)
         if self.likelihood is None or self.complement is None:
             e = jnp.exp(semiring.arrange(z))
             return e, _complement(e, 1.0, semiring.state_axis)
@@ -55,7 +67,7 @@ class Tables(NamedTuple):
     def log_rows(self, semiring: Semiring, z: Array) -> tuple[Array, Array]:
         """Return the logarithms of `rows`, right also where an outlier makes those underflow."""
         e, not_e = self.rows(semiring, z)
-        if self.likelihood is not None:
+        if self.likelihood is not None or self.look_up is not None:
             return jnp.log(e), jnp.log(not_e)
         log_e, is_dominant = semiring.arrange(z), e > NEARLY_CERTAIN
         others = log_sum(jnp.where(is_dominant, -jnp.inf, log_e), semiring.state_axis)
@@ -153,7 +165,7 @@ def solve_backward(
     changes no control and never fades, so kept in y it would drown the small controls of the far past.
     """
     plain = Scaled(semiring.dtype, semiring.rows_last)
-    pull_back = plain.mixer(tables.transition.T)
+    pull_back = tables.mixer(plain, is_forward=False)
 
     def prepare(s: Array, z: Array) -> tuple[Array, ...]:
         e, not_e = tables.rows(plain, z)

@@ -16,7 +16,7 @@ from hmmfix.data.arrays import AnyArray
 from hmmfix.kernels.semirings import einsum, lookup
 
 # How many rows go into one product. Timed on two cores, with the letter pairs of English and 192 columns.
-_ROWS_A_PRODUCT, _ROWS_AN_OUTER_PRODUCT = 4, 64
+_ROWS_A_PRODUCT, _ROWS_A_TRANSPOSED_PRODUCT, _ROWS_AN_OUTER_PRODUCT = 6, 4, 64
 
 
 class Runs(NamedTuple):
@@ -54,18 +54,23 @@ def products(
     rows: Float[Array, "n c"], blocks: Float[Array, "K c c"], runs: Runs, transposed: bool = False
 ) -> Float[Array, "n c"]:
     """Multiply each row by its block, or by that block's transpose."""
-    spec = "nj,{}ij->ni" if transposed else "ni,{}ij->nj"
     if not on_cpu():
-        return einsum(spec.format("n"), rows, lookup(blocks, lookup(runs.block, runs.rank)))
-    ordered = lookup(rows, jnp.pad(runs.order, (0, _ROWS_A_PRODUCT)))
+        own = lookup(blocks, lookup(runs.block, runs.rank))
+        return einsum("nj,nij->ni" if transposed else "ni,nij->nj", rows, own)
+    size = _ROWS_A_TRANSPOSED_PRODUCT if transposed else _ROWS_A_PRODUCT
+    ordered = lookup(rows, jnp.pad(runs.order, (0, size)))
 
-    def multiply(found: Array, start: Array, block: Array) -> Array:
+    def multiply(found: Array, start: Array, number: Array) -> Array:
+        some, block = (
+            lax.dynamic_slice_in_dim(ordered, start, size),
+            lax.dynamic_index_in_dim(blocks, number, keepdims=False),
+        )
+        # The barrier keeps the block on the left, where XLA's product is faster by a quarter.
+        product = lax.optimization_barrier(block @ some.T).T if transposed else some @ block
         # What this writes past the end of a run, the next run overwrites.
-        some = lax.dynamic_slice_in_dim(ordered, start, _ROWS_A_PRODUCT)
-        product = einsum(spec.format(""), some, lax.dynamic_index_in_dim(blocks, block, keepdims=False))
         return lax.dynamic_update_slice_in_dim(found, product, start, 0)
 
-    return lookup(_over_runs(runs, _ROWS_A_PRODUCT, multiply, jnp.zeros_like(ordered)), runs.rank)
+    return lookup(_over_runs(runs, size, multiply, jnp.zeros_like(ordered)), runs.rank)
 
 
 def add_counts(

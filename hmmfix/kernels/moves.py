@@ -47,6 +47,10 @@ class Moves(ABC):
         """Return `A @ values`."""
         return self._contract(self.after(t), values)
 
+    def whole(self, is_forward: bool, values: Array) -> Array:
+        """`forward` or `backward` in a constant chain, for values that no state is without."""
+        return (self.forward if is_forward else self.backward)(jnp.int32(0), values)
+
     def into(self, t: StepNumber, states: Int[Array, " rows"]) -> Array:
         """Return `A[:, state]` for each row's state."""
         columns = jnp.take_along_axis(self.after(t), states[:, None, None], 2, mode="clip")

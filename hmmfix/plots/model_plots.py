@@ -50,7 +50,7 @@ def _draw_profile(axis: Any, profile: Profile) -> None:
     else:
         shown = np.sort(np.argsort(-profile.probabilities.sum(0), kind="stable")[:_MOST_SYMBOLS])
         labels = [plain_label(profile.labels[symbol], 12) for symbol in shown]
-        _draw_matrix(axis, profile.probabilities[:, shown])
+        _draw_matrix(axis, profile.of(slice(None), shown))
         is_wide = len(labels) > 6 and max(map(len, labels)) > 2
         axis.set_xticks(range(len(shown)), labels, rotation=90 * is_wide, fontsize="small")
         is_cut = len(shown) < len(profile.labels)
