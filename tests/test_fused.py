@@ -331,12 +331,16 @@ def test_mini_batches_on_the_device_learn_what_they_do_on_the_host(method, d, mo
     monkeypatch.setattr(tuning, "MINI_BATCH", 128)
     obs = np.random.default_rng(11).integers(5, size=150)
     layers = 2 if method == "unrolled" else None
-    fit = functools.partial(hf.fit, obs, d, method=method, starts=2, layers=layers, max_iterations=8, polish=False)
+    fit = functools.partial(
+        hf.fit, obs, d, method=method, starts=2, layers=layers, max_iterations=8, polish=False
+    )
     on_device = fit()
     monkeypatch.setattr(resident, "exact", lambda objective, batch_sizes: objective)
     monkeypatch.setattr(resident, "unrolled", lambda objective: objective)
     on_host = fit()
-    np.testing.assert_allclose(*([record.loss for record in f.history] for f in (on_device, on_host)), rtol=1e-5)
+    np.testing.assert_allclose(
+        *([record.loss for record in f.history] for f in (on_device, on_host)), rtol=1e-5
+    )
     ref.assert_probabilities(on_device.model.transition, on_host.model.transition, 1e-4)
 
 

@@ -1,0 +1,350 @@
+"""Check, then time, hmmfix's targets on a GPU: `python benchmarks/gpu.py --text tinyshakespeare.txt`.
+
+Each part runs in a process of its own under a time limit, and every figure is logged as soon as it is known.
+Peers: dynamax's two scans; pyjuice and torbi if they are installed. `--tiny` tries the script out on any machine.
+"""
+
+import argparse
+import functools
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+VERBS = ["log_likelihood", "filter", "smooth", "gradient", "viterbi"]
+# Each cell is states, symbols, sequences and steps.
+BATCHES = [(4, 4, 4096, 1024), (16, 32, 4096, 1024), (64, 65, 4096, 1024), (128, 65, 1024, 1024)]
+LONG = [(4, 4, 1, 1 << 20), (64, 65, 1, 1 << 20)]
+WIDE = [(384, 65, 1024, 256), (4096, 1024, 256, 64)]
+LAYERS = 4
+# A peer may multiply in TF32, so this only shows that it solved the same problem.
+PEER_TOLERANCE = 2e-2
+
+
+# The parts. JAX is imported only in them, since the first process to start it takes most of the GPU.
+
+
+def problem(cell):
+    """Return the tables of a dense random model, and random symbols."""
+    (d, symbols, count, steps), rng = cell, np.random.default_rng(0)
+    tables = rng.dirichlet(np.ones(d)), rng.dirichlet(np.ones(d), d), rng.dirichlet(np.ones(symbols), d)
+    return tables, rng.integers(symbols, size=(count, steps), dtype=np.int32)
+
+
+def case_of(cell):
+    import cases
+
+    import hmmfix as hf
+
+    tables, obs = problem(cell)
+    return cases.Case(hf.HMM(*tables), list(obs))
+
+
+def timed(call, wait):
+    """Return a first call's result and seconds, and the median milliseconds of up to nine more."""
+    times = []
+    while len(times) < 2 or (len(times) < 10 and sum(times[1:]) < 2):
+        found, start = None, time.perf_counter()
+        found = wait(call())
+        times.append(time.perf_counter() - start)
+    return found, {"first_s": times[0], "ms": 1e3 * statistics.median(times[1:])}
+
+
+def fingerprint(values):
+    values = np.ravel(np.asarray(values, np.float64))
+    return values[:: max(len(values) // 61, 1)].tolist()
+
+
+def keeps_the_promise(verb, cell, found):
+    """Compare the first sequence's result with that of float64 on the CPU."""
+    import jax
+
+    import hmmfix as hf
+
+    tables, obs = problem(cell)
+    with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(True):
+        model = hf.HMM(*tables)
+        if verb == "log_likelihood":
+            right = hf.log_likelihood(model, obs[0])
+            return bool(abs(float(found) - right) <= 1e-6 * abs(right) + 2e-7 * cell[3])
+        if verb == "viterbi":  # Scoring a path with float32 tables costs a rounding error a step.
+            return bool(hf.viterbi(model, obs[0]).log_prob - found <= 0.01 + 2e-7 * cell[3])
+        if verb in ("filter", "smooth"):
+            right = (
+                hf.filter(model, obs[0]).filtered if verb == "filter" else hf.smooth(model, obs[0]).smoothed
+            )
+            return bool(abs(np.asarray(found) - right).max() <= 2e-5)
+    return None
+
+
+def in_jax(who, cell, verbs):
+    import contenders
+    import jax
+
+    case, parallel = case_of(cell), functools.partial(contenders.dynamax, parallel=True)
+    for verb in verbs:
+        contender = {"dynamax": contenders.dynamax, "dynamax parallel": parallel}.get(who, contenders.ours)
+        if (entry := contender(verb, case)) is None:
+            continue
+        found, times = timed(entry[0], jax.block_until_ready)
+        found = entry[1](found)
+        is_right = keeps_the_promise(verb, cell, found) if who == "hmmfix" else None
+        yield {"verb": verb, **times, "is_right": is_right, "values": fingerprint(found)}
+
+
+def dual(who, cell, verbs):
+    import jax
+
+    import hmmfix as hf
+
+    case = case_of(cell)
+    model, obs, params = case.model, jax.device_put(case.obs), hf.to_unconstrained(case.model)
+    pi, terminal = hf.filter(model, obs).predicted, np.linspace(0, 1, cell[0])
+    gradient = jax.jit(jax.grad(lambda p, obs: hf.layered_loss(hf.from_unconstrained(p), obs, LAYERS)))
+
+    def adds_up(found):
+        ends = np.asarray(pi[..., -1, :], np.float64) @ terminal
+        starts = np.asarray(found.y[..., 0, :], np.float64) @ np.asarray(model.initial)
+        return abs(starts - np.asarray(found.u.sum(-1)) - ends).max() <= 2e-5
+
+    calls = {
+        "apply_map": (lambda: hf.dual.apply_map(model, obs, pi), lambda found: abs(found - pi).max() <= 2e-5),
+        "solve_backward": (lambda: hf.dual.solve_backward(model, obs, pi, terminal), adds_up),
+        "layers": (lambda: gradient(params, obs), lambda found: np.isfinite(found.transition).all()),
+    }
+    for verb in verbs:
+        found, times = timed(calls[verb][0], jax.block_until_ready)
+        yield {"verb": verb, **times, "is_right": bool(calls[verb][1](found))}
+
+
+def likelihood_memory(who, cell, verbs):
+    import jax
+
+    import hmmfix as hf
+
+    case = case_of(cell)
+    used = jax.jit(hf.log_likelihood).lower(case.model, case.obs).compile().memory_analysis()
+    yield {"verb": "log_likelihood", "share_of_beliefs": used.temp_size_in_bytes / (4 * cell[0] * case.steps)}
+
+
+def in_torch(who, cell, verbs):
+    import torch
+
+    tables, obs = problem(cell)
+    (initial, transition, emission), symbols = (
+        (torch.tensor(t).float() for t in tables),
+        torch.tensor(obs).long().cuda(),
+    )
+
+    def wait(found):
+        torch.cuda.synchronize()
+        return found
+
+    if who == "torbi":
+        import torbi
+
+        # Its matrix has a row for each next state. Scoring the emissions is part of every contender's time.
+        first, moves, scores = (
+            table.log().cuda().contiguous() for table in (initial, transition.T, emission.T)
+        )
+        lengths = torch.full((cell[2],), cell[3], dtype=torch.int32).cuda()
+        found, times = timed(lambda: torbi.decode(scores[symbols], lengths, moves, first), wait)
+        path, logs = found[0].cpu().numpy(), list(map(np.log, tables))
+        score = logs[0][path[0]] + logs[1][path[:-1], path[1:]].sum() + logs[2][path, obs[0]].sum()
+        yield {"verb": "viterbi", **times, "values": fingerprint(score)}
+        return
+
+    import pyjuice
+
+    nodes = pyjuice.structures.HMM(cell[3], cell[0], cell[1], alpha=transition, beta=emission, gamma=initial)
+    circuit = pyjuice.compile(nodes).to(symbols.device)
+
+    def em_step():
+        circuit(symbols)
+        circuit.backward(symbols, flows_memory=0.0)
+        circuit.mini_batch_em(step_size=1.0)
+
+    with torch.no_grad():
+        circuit(symbols, record_cudagraph=True)
+        found, times = timed(lambda: circuit(symbols), wait)
+        yield {"verb": "log_likelihood", **times, "values": fingerprint(found[0].cpu())}
+        circuit.backward(symbols, record_cudagraph=True)
+        yield {"verb": "em_step", **timed(em_step, wait)[1]}
+
+
+PARTS = {"dual": dual, "memory": likelihood_memory, "pyjuice": in_torch, "torbi": in_torch}
+
+
+# Running them.
+
+
+class Log:
+    def __init__(self, path, limit):
+        self.path, self.limit, self.records = path, limit, []
+        path.write_text("")
+
+    def add(self, **record):
+        self.records.append(record)
+        with self.path.open("a") as file:
+            print(json.dumps(record), file=file)
+        shown = {key: float(f"{v:.4g}") if isinstance(v, float) else v for key, v in record.items()}
+        print(*(f"{key}={v}" for key, v in shown.items() if key != "values" and v is not None), flush=True)
+
+    def run(self, who, cell, command, limit=None):
+        """Run a command with no compilation cache, log the records that it prints, and return its seconds."""
+        with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as errors:
+            caches = {"JAX_COMPILATION_CACHE_DIR": cache, "XDG_CACHE_HOME": cache}
+            start, command = (
+                time.perf_counter(),
+                ["timeout", "-k", "5", str(limit or self.limit), sys.executable, *command],
+            )
+            with subprocess.Popen(
+                command, stdout=subprocess.PIPE, stderr=errors, text=True, env=os.environ | caches
+            ) as child:
+                for line in child.stdout:
+                    if line.startswith('{"verb"'):
+                        self.add(who=who, cell=cell, **json.loads(line))
+                    else:
+                        errors.write(line)
+            errors.seek(0)
+            said = errors.read()
+        if child.returncode or "slower scans" in said:
+            self.add(who=who, cell=cell, failed="out of time" if child.returncode == 124 else said[-600:])
+        return None if child.returncode else time.perf_counter() - start
+
+    def part(self, who, cell, verbs):
+        self.run(who, cell, [__file__, "--part", json.dumps([who, cell, verbs])])
+
+    def find(self, who, cell, verb):
+        found = (r for r in self.records if (r["who"], r["cell"], r.get("verb")) == (who, cell, verb))
+        return next(found, {})
+
+    def ms(self, who, cell, verb):
+        return self.find(who, cell, verb).get("ms", np.nan)
+
+    def speed_up(self, cell, verb, peers=("dynamax", "dynamax parallel")):
+        """Return our lead over the fastest of the peers whose answers agree with ours."""
+        ours, times = self.find("hmmfix", cell, verb), []
+        for theirs in filter(None, (self.find(peer, cell, verb) for peer in peers)):
+            a, b = (
+                np.array(ours.get("values", np.nan)),
+                np.array(theirs.get("values", ours.get("values", np.nan))),
+            )
+            if abs(a - b).max() <= PEER_TOLERANCE * abs(a).max():
+                times.append(theirs["ms"])
+        return min(times, default=np.nan) / ours.get("ms", np.nan)
+
+
+def summarise(log, batches, long, wide):
+    """Print each target with its figure. Return whether all were measured and met."""
+    verdicts = []
+
+    def target(name, figure, least=-np.inf, most=np.inf):
+        verdicts.append(bool(least <= figure <= most))
+        verdict = "not measured" if np.isnan(figure) else "met" if verdicts[-1] else "MISSED"
+        print(
+            f"| {name} | {figure:.3g} | {f'at least {least}' if least > 0 else f'at most {most}'} | {verdict} |"
+        )
+
+    print("\n| what | figure | target | |\n|---|--:|---|---|")
+    ours = [r for r in log.records if r["who"] not in ("dynamax", "dynamax parallel", "pyjuice", "torbi")]
+    target("failed checks", sum(r.get("is_right") is False or "failed" in r for r in ours), most=0)
+    grid = [(cell, verb) for cell in batches for verb in VERBS] + [(c, v) for c in long for v in VERBS[:2]]
+    target("geometric mean over dynamax", np.exp(np.mean(np.log([log.speed_up(*at) for at in grid]))), 12)
+    for cell, verb in grid + [(cell, verb) for cell in wide for verb in VERBS]:
+        is_core = cell in batches and cell[0] >= 16 and verb in VERBS[:2]
+        target(f"{cell} {verb} over dynamax", log.speed_up(cell, verb), 8 if is_core else 2)
+    for cell in wide:
+        for verb, peer in ("log_likelihood", "pyjuice"), ("em_step", "pyjuice"), ("viterbi", "torbi"):
+            target(f"{cell} {verb} over {peer}", log.speed_up(cell, verb, [peer]), 1)
+    for cell in batches + long:
+        for verb, count, most in ("apply_map", 1, 2), ("solve_backward", 1, 2), ("layers", LAYERS, 6):
+            filters = log.ms("dual", cell, verb) / count / log.ms("hmmfix", cell, "filter")
+            target(f"{cell} {verb}, in filters each", filters, most=most)
+    for record in log.records:
+        if "share_of_beliefs" in record:
+            target("log_likelihood's memory, in [B, T, d] arrays", record["share_of_beliefs"], most=0.5)
+        elif record["who"] == "first call" and "ms" in record:
+            most = 10 if record["verb"] == "gradient" else 5
+            target(f"{record['cell']} first {record['verb']}, seconds", record["first_s"], most=most)
+        elif record["who"] == "fit" and "seconds" in record:
+            target(f"hmmfix fit --method {record['verb']}, seconds", record["seconds"] or np.nan, most=20)
+    return all(verdicts)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="the text to fit; without one, no fit is timed")
+    parser.add_argument("--log", type=Path, default=Path("gpu.jsonl"))
+    parser.add_argument("--limit", type=int, default=180, help="the seconds that each part may take")
+    stages = ["tests", "verbs", "dual", "wide", "first", "fit"]
+    parser.add_argument("--only", nargs="+", choices=stages, default=stages)
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--part", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.part:
+        who, cell, verbs = json.loads(options.part)
+        for record in PARTS.get(who, in_jax)(who, cell, verbs):
+            print(json.dumps(record), flush=True)
+        return 0
+
+    batches, long, wide = ([(3, 4, 4, 16)], [], [(5, 4, 2, 16)]) if options.tiny else (BATCHES, LONG, WIDE)
+    log, only = Log(options.log, options.limit), options.only
+    if "tests" in only:
+        files = [str(ROOT / "tests" / name) for name in ("test_fused.py", "test_accuracy.py")]
+        chosen = ["-k", "small_hard_cases and step"] if options.tiny else []
+        seconds = log.run(
+            "tests",
+            None,
+            ["-m", "pytest", "-qx", "-m", "slow or not slow", *files, *chosen],
+            10 * options.limit,
+        )
+        log.add(who="tests", cell=None, seconds=seconds)
+    for cell in batches + long:
+        verbs = VERBS[:2] if cell in long else VERBS
+        if "verbs" in only or "dual" in only:
+            log.part("hmmfix", cell, verbs if "verbs" in only else ["filter"])
+        for who in ("dynamax", "dynamax parallel") if "verbs" in only else ():
+            log.part(who, cell, verbs)
+        if "dual" in only:
+            log.part("dual", cell, ["apply_map", "solve_backward", "layers"])
+    if "verbs" in only:
+        log.part("memory", batches[-1], [])
+    for cell in wide if "wide" in only else ():
+        for who in "hmmfix", "dynamax", *filter(importlib.util.find_spec, ["pyjuice", "torbi"]):
+            log.part(who, cell, [*VERBS, "em_step"])
+    for cell in batches[::2] + batches[3:] + wide if "first" in only else ():
+        for verb in "smooth", "gradient":
+            log.part("first call", cell, [verb])
+    for method in ("auto", "unrolled") if options.text and "fit" in only else ():
+        size = (
+            ["--states", "2", "--max-iterations", "2", "--starts", "1"]
+            if options.tiny
+            else ["--states", "384"]
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            command = [
+                "-m",
+                "hmmfix",
+                "fit",
+                str(options.text),
+                *size,
+                "--method",
+                method,
+                "--output",
+                f"{folder}/model.json",
+            ]
+            log.add(who="fit", cell=None, verb=method, seconds=log.run("fit", None, command))
+    return not summarise(log, batches, long, wide)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
