@@ -1,7 +1,7 @@
 """Check, then time, hmmfix's targets on a GPU: `python benchmarks/gpu.py --text tinyshakespeare.txt`.
 
 Each part runs in a process of its own under a time limit, and every figure is logged as soon as it is known.
-Peers: dynamax's two scans; pyjuice and torbi if they are installed. `--tiny` tries the script out on any machine.
+Peers: dynamax's two scans; pyjuice and torbi if they are installed. `--tiny` tries the script out anywhere.
 """
 
 import argparse
@@ -151,15 +151,17 @@ def in_torch(who, cell, verbs):
     if who == "torbi":
         import torbi
 
-        # Its matrix has a row for each next state. Scoring the emissions is part of every contender's time.
-        first, moves, scores = (
-            table.log().cuda().contiguous() for table in (initial, transition.T, emission.T)
-        )
-        lengths = torch.full((cell[2],), cell[3], dtype=torch.int32).cuda()
-        found, times = timed(lambda: torbi.decode(scores[symbols], lengths, moves, first), wait)
-        path, logs = found[0].cpu().numpy(), list(map(np.log, tables))
-        score = logs[0][path[0]] + logs[1][path[:-1], path[1:]].sum() + logs[2][path, obs[0]].sum()
-        yield {"verb": "viterbi", **times, "values": fingerprint(score)}
+        logs, lengths = list(map(np.log, tables)), torch.full((cell[2],), cell[3], dtype=torch.int32).cuda()
+        first, scores, tries = initial.log().cuda(), emission.T.log().cuda().contiguous(), []
+        # It does not say which way round its matrix goes, so the way that finds the better path counts.
+        for moves in transition.log().cuda(), transition.T.log().cuda().contiguous():
+            found, times = timed(
+                lambda moves=moves: torbi.decode(scores[symbols], lengths, moves, first), wait
+            )
+            path = found[0].cpu().numpy()
+            score = logs[0][path[0]] + logs[1][path[:-1], path[1:]].sum() + logs[2][path, obs[0]].sum()
+            tries.append({"verb": "viterbi", **times, "values": fingerprint(score)})
+        yield max(tries, key=lambda record: record["values"])
         return
 
     import pyjuice
@@ -249,10 +251,9 @@ def summarise(log, batches, long, wide):
 
     def target(name, figure, least=-np.inf, most=np.inf):
         verdicts.append(bool(least <= figure <= most))
+        bound = f"at least {least}" if least > 0 else f"at most {most}"
         verdict = "not measured" if np.isnan(figure) else "met" if verdicts[-1] else "MISSED"
-        print(
-            f"| {name} | {figure:.3g} | {f'at least {least}' if least > 0 else f'at most {most}'} | {verdict} |"
-        )
+        print(f"| {name} | {figure:.3g} | {bound} | {verdict} |")
 
     print("\n| what | figure | target | |\n|---|--:|---|---|")
     ours = [r for r in log.records if r["who"] not in ("dynamax", "dynamax parallel", "pyjuice", "torbi")]

@@ -1,4 +1,4 @@
-"""A sum over one axis of a `[rows, d, d]` array, as a loop. As a reduction, a GPU's compiler takes minutes."""
+"""A sum over one axis of a `[rows, d, d]` array, as a loop. As a reduction, it takes minutes to compile."""
 
 from collections.abc import Callable
 
