@@ -13,6 +13,7 @@ from hmmfix.constraints import POSITIVE, PROBABILITY
 from hmmfix.emissions import stirling
 from hmmfix.emissions.base import Weights
 from hmmfix.emissions.columns import column_sums, weighted_means
+from hmmfix.emissions.gaussian import Gaussian
 from hmmfix.emissions.laws import Law, SciPyLaw
 from hmmfix.emissions.univariate import Univariate
 from hmmfix.part import Estimate, Limits
@@ -95,10 +96,9 @@ class Beta(Univariate):
         shapes = jnp.where((shortfall > 0.5 / _MOST_PRECISE)[None], solved, rough)
         return self.updated(weight > 0, alphas=shapes[0], betas=shapes[1])
 
-    def is_degenerate(self, visits: Array, atoms: Array, limits: Limits) -> Array:
+    def is_degenerate(self, visits: Array, atoms: Array, limits: Limits) -> ArrayLike:
         a, b = self.widened()
-        is_on_atom = (abs(atoms - (a / (a + b))[None]) < 1e-4).any(0)
-        return ((a + b > _MOST_PRECISE / 4) & ~is_on_atom & (visits > 1e-3)).sum()
+        return Gaussian.unchecked(a / (a + b), jax.lax.rsqrt(1 + a + b)).is_degenerate(visits, atoms, limits)
 
     def stabilised(self, column: np.ndarray) -> np.ndarray:
         return np.log(column) - np.log1p(-column)

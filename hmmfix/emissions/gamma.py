@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from hmmfix.constraints import POSITIVE
 from hmmfix.emissions import stirling
 from hmmfix.emissions.base import Weights
 from hmmfix.emissions.columns import column_sums, weighted_means
+from hmmfix.emissions.gaussian import Gaussian
 from hmmfix.emissions.laws import Law, SciPyLaw
 from hmmfix.emissions.univariate import Univariate
 from hmmfix.kernels import logarithm
@@ -88,10 +90,11 @@ class Gamma(Univariate):
         shapes = jax.lax.fori_loop(0, 4, improve, rough)
         return self.updated(weight > 0, shapes=shapes, rates=shapes * weight / total)
 
-    def is_degenerate(self, visits: Array, atoms: Array, limits: Limits) -> Array:
+    def is_degenerate(self, visits: Array, atoms: Array, limits: Limits) -> ArrayLike:
+        """A state that is shrinking onto a few values is as good as normal, here in their logarithms."""
         shapes, rates = self.widened()
-        is_on_atom = (abs(atoms * rates[None] / shapes[None] - 1) < 1e-4).any(0)
-        return ((shapes > _LARGEST_SHAPE / 4) & ~is_on_atom & (visits > 1e-3)).sum()
+        normal = Gaussian.unchecked(jnp.log(shapes / rates), jax.lax.rsqrt(shapes))
+        return 0 if "shapes" in limits.frozen else normal.is_degenerate(visits, jnp.log(atoms), limits)
 
     def stabilised(self, column: np.ndarray) -> np.ndarray:
         return np.log(column)

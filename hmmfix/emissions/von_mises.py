@@ -14,6 +14,7 @@ from hmmfix.constraints import POSITIVE, REAL
 from hmmfix.emissions.base import Weights
 from hmmfix.emissions.circular import VonMisesLaw, wrapped
 from hmmfix.emissions.columns import column_sums, weighted_means
+from hmmfix.emissions.gaussian import Gaussian
 from hmmfix.emissions.laws import Law
 from hmmfix.emissions.univariate import Univariate
 from hmmfix.part import Limits
@@ -99,10 +100,12 @@ class VonMises(Univariate):
     def from_unconstrained(self, params: dict[str, Array]) -> Self:
         return super().from_unconstrained(params | {"means": wrapped(params["means"])})
 
-    def is_degenerate(self, visits: Array, atoms: Array, limits: Limits) -> Array:
+    def is_degenerate(self, visits: Array, atoms: Array, limits: Limits) -> ArrayLike:
         means, concentrations = self.widened()
-        is_on_atom = (abs(wrapped(atoms - means[None])) < 1e-4).any(0)
-        return ((concentrations > _MOST_CONCENTRATED / 4) & ~is_on_atom & (visits > 1e-3)).sum()
+        normal = Gaussian.unchecked(means, jax.lax.rsqrt(1 + concentrations))
+        return (
+            0 if "concentrations" in limits.frozen else normal.is_degenerate(visits, wrapped(atoms), limits)
+        )
 
     def stabilised(self, column: np.ndarray) -> np.ndarray:
         """Cut the circle open where it is emptiest."""

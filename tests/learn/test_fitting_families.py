@@ -84,6 +84,16 @@ def test_a_value_outside_the_support_is_named_with_its_place(name):
         hf.fit(x, 2, emission=name.split()[0], **example.options)
 
 
+@pytest.mark.slow
+def test_a_state_of_only_zeros_does_not_spend_its_gamma_on_a_stray_value():
+    is_on = np.arange(600) // 40 % 2
+    for seed in range(3):
+        x = is_on * np.random.default_rng(seed).gamma(2, size=600)
+        fit = hf.fit(x, 2, emission="zero-inflated-gamma")
+        assert fit.status == "converged"
+        np.testing.assert_allclose(fit.model.emission.zero_probs, [1, 0], atol=1e-4)
+
+
 def test_the_trials_of_a_binomial_are_never_guessed():
     successes = np.array([3, 0, 7, 5, 2, 6])
     for obs, options, message in [
