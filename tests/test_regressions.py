@@ -220,3 +220,19 @@ def test_a_covariate_that_foretells_every_move_is_named():
     with pytest.warns(UserWarning, match="^state 1 separates its moves by 'alarm'\\. "):
         fit = hf.fit(rng.normal(9.0 * STATES), 2, transition_covariates=z)
     assert (fit.status, fit.converged) == ("separated", False)
+
+
+def test_one_line_is_not_passed_off_as_two_regimes():
+    y = np.random.default_rng(4).normal(X.u + X.v)
+    fit = hf.fit(y, 2, emission="gaussian", covariates=X[["u", "v"]], shared="v", starts=8)
+    assert fit.status == "no better than one state"
+
+
+@pytest.mark.slow
+def test_a_long_fit_tries_more_starts_only_if_the_first_disagree():
+    rng = np.random.default_rng(5)
+    x, states = rng.normal(size=9000), np.cumsum(rng.random(9000) < 0.02)
+    clear = rng.normal(4 * (states % 2) + x)
+    # Three states can part six levels in many ways.
+    torn = rng.normal(6 * (states % 6) + x)
+    assert hf.fit(clear, 2, covariates=x).starts == 8 < hf.fit(torn, 3, covariates=x).starts

@@ -132,7 +132,7 @@ class Budget:
 
     @property
     def first_wave(self) -> int:
-        """How many of the starts race first. The rest follow unless these all reach the same fit."""
+        """How many of the starts race first. The rest follow unless most of these reach the same fit."""
         has_waves = self.problem.has_regressors and self.problem.windows.size >= tuning.LEAST_STEPS_FOR_WAVES
         has_waves &= self.method == "em" and self.settings.starts is None
         return min(tuning.FIRST_WAVE, self.num_starts) if has_waves else self.num_starts

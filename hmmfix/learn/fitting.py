@@ -171,7 +171,7 @@ def _search_by_em(run: Run, budget: Budget) -> None:
 
 def _second_wave(run: Run, budget: Budget) -> None:
     for _, rng in run.steps("search", 1):
-        if run.state.agreed == budget.first_wave and not run.candidates.collapses.any():
+        if run.state.agreed >= tuning.ENOUGH_AGREE and not run.candidates.collapses.any():
             break
         thetas = varied_starts(run.problem, budget.num_starts, rng)[budget.first_wave :]
         run.record(run.candidates.joined(budget.subset.begin(thetas)))

@@ -1,7 +1,9 @@
 """What a fit returns, and the judgement of how it ended."""
 
+import itertools
 import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import jax
@@ -15,9 +17,12 @@ from hmmfix.description import tables_of
 from hmmfix.emissions import Emission
 from hmmfix.engine.tile import Result, Rows
 from hmmfix.learn import declared, separation, tuning
+from hmmfix.learn.baum_welch import em_iteration
+from hmmfix.learn.budget import Budget
 from hmmfix.learn.checkpoint import Record
 from hmmfix.learn.problem import Problem, over_windows
 from hmmfix.learn.runner import Run
+from hmmfix.learn.starts import assembled
 from hmmfix.learn.summary import Summary, describe_flat
 from hmmfix.learn.uncertainty import Uncertainty
 from hmmfix.model import HMM
@@ -184,6 +189,33 @@ def _maximise(emission: Emission, statistics: PyTree) -> Emission:
     return emission.maximise(statistics, Limits(variance_floor=tuning.VARIANCE_FLOOR))
 
 
+def _pooled(problem: Problem, single: Emission) -> Iterator[float]:
+    """Yield the log-likelihoods of EM on one state."""
+    while True:
+        total, statistics = over_windows(
+            _Pooled(math.prod(single.step_shape)), single, problem.windows
+        ).totals
+        yield total
+        single = _maximise(single, statistics)
+
+
+def _can_copy(problem: Problem) -> bool:
+    """Tell whether states that begin alike stay alike under the fit's own EM, and are few."""
+    is_even = problem.base.dynamics.is_exchangeable and problem.settings.prior is None
+    return is_even and problem.settings.start is None and not problem.by_gradient and problem.num_states <= 4
+
+
+def _in_copies(problem: Problem, single: Emission) -> Iterator[float]:
+    """`_pooled` with a copy of the state for each of the fit's, which compiles nothing more."""
+    exact, d = Budget(problem).whole, problem.num_states
+    candidates = exact.begin(
+        assembled(problem, np.ones(d), np.ones((d, d)), single.permuted(np.zeros(d, int)))[None]
+    )
+    while True:
+        yield candidates.log_likelihood[0]
+        candidates = em_iteration(exact, candidates)
+
+
 def _is_no_better_than_one_state(problem: Problem, log_likelihood: float) -> bool:
     """Tell whether the gain over one state is within what the extra parameters win by chance."""
     emission, settings, rng = problem.base.emission, problem.settings, np.random.default_rng(0)
@@ -199,14 +231,11 @@ def _is_no_better_than_one_state(problem: Problem, log_likelihood: float) -> boo
         single, total = emission.refitted(x, np.ones((len(x), 1))), -np.inf
         roles = single.roles()
         idle = single.of_columns(roles, problem.is_constant)
-        for _ in range(50):
-            earlier, (total, statistics) = (
-                total,
-                over_windows(_Pooled(math.prod(x.shape[1:])), single, problem.windows).totals,
-            )
+        climb = _in_copies if problem.has_regressors and _can_copy(problem) else _pooled
+        for found in itertools.islice(climb(problem, single), 50):
+            earlier, total = total, found
             if not total > earlier + problem.margin:
                 break
-            single = _maximise(single, statistics)
     counted = jax.tree.map(lambda role, is_idle: ((role == Role.FREE) & ~is_idle).sum(), roles, idle)
     extra = problem.num_parameters - sum(jax.tree.leaves(counted))
     gain = log_likelihood - problem.unit_shift - max(total, earlier)

@@ -40,18 +40,15 @@ def _still_running(exact: Exact, candidates: Candidates, entrants: np.ndarray, s
         hope = candidates.objective + tuning.OPTIMISM * candidates.gains.sum(1) + problem.margin
     if step >= tuning.LATE_CYCLE and is_level.sum() >= tuning.FINALISTS:
         return ranking[:0]
-    if problem.has_regressors and exact.windows is not problem.windows and problem.settings.polish:
-        # The last digits of a subset's optimum are of no use, once every start is at rest on it.
-        is_resting = (candidates.gains[:, -1] <= problem.margin) & (
-            candidates.objective >= best - problem.margin
-        )
-        if is_resting[entrants].all():
-            return ranking[:0]
     has_hope = (hope >= best) & (candidates.collapses <= candidates.collapses[ranking[0]])
+    can_run = entrants & has_hope & candidates.can_move(problem.settings.max_iterations)
+    if problem.has_regressors and exact.windows is not problem.windows and problem.settings.polish:
+        # The last digits of a subset's optimum are of no use, once every hopeful start rests on it.
+        is_near = candidates.objective >= best - problem.margin
+        if (is_near & (candidates.gains[:, -1] <= problem.margin))[can_run].all():
+            return ranking[:0]
     places = max(int(entrants.sum() * min(1, 4 / (step + 1)) ** 1.5), tuning.FINALISTS, exact.lanes)
-    return ranking[(entrants & has_hope & candidates.can_move(problem.settings.max_iterations))[ranking]][
-        :places
-    ]
+    return ranking[can_run[ranking]][:places]
 
 
 def split_and_merge(run: Run, phase: str, exact: Exact, passes: int, generations: int) -> None:

@@ -23,9 +23,9 @@ MOST_POLISH_PASSES = 6000
 WORK_A_STATE, WORK_A_COLUMN, WORK_A_STEP = 60, 100, 200
 WORK_A_COORDINATE = 100  # Of the M-step. Reasoned: it only matters for a vocabulary as large as the data.
 
-# A regression on this many steps tries only a first wave of starts if all of them agree. Reasoned: that is
-# two of each kind. On fewer steps, starts cost less than compiling does.
-FIRST_WAVE, LEAST_STEPS_FOR_WAVES = 8, 1 << 13
+# On this many steps, a regression tries a first wave of starts, two of each kind, and no more if most of them
+# agree. On fewer, starts cost less than compiling does. Ten simulated switching regressions.
+LEAST_STEPS_FOR_WAVES, FIRST_WAVE, ENOUGH_AGREE = 1 << 13, 8, 6
 # Up to this many steps times states, a fit's passes take less time than optimising their code would. Timed.
 BRIEF_FIT = 1 << 13
 # Up to this length, a regression is swept in one piece sooner than its blocks are compiled. Timed.
