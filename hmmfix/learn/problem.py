@@ -35,6 +35,7 @@ from hmmfix.probabilities import Role
 from hmmfix.sizes import round_up
 from hmmfix.transitions import Transition, structures
 
+_MOST_FIXED_ROWS = 1000
 _NOTHING_TO_FIT = "there are no observations to fit: obs is empty, or all of it is missing"
 
 
@@ -412,7 +413,19 @@ class Problem:
     def reporter(self, theta: np.ndarray, statistics: np.ndarray) -> Reporter:
         """Return what a summary needs in order to follow the estimates around a fitted point."""
         order = self.order_of_states(theta)
-        return Reporter(lambda near: self._in_users_terms(near, statistics, order), HMM.estimates)
+        free = self.space.parameters.unpack(self.free)
+        # A frozen part may be far larger than a summary, as a known matrix for each step is.
+        left_out = {
+            name: part.Part()
+            for name, marks in (
+                ("dynamics", pack(free.transition, np)),
+                ("emission", pack(free.emission, np)),
+            )
+            if len(marks) > _MOST_FIXED_ROWS and not marks.any()
+        }
+        return Reporter(
+            lambda near: self._in_users_terms(near, statistics, order).evolve(**left_out), HMM.estimates
+        )
 
     def _in_users_terms(self, theta: np.ndarray, statistics: np.ndarray, order: np.ndarray | None) -> HMM:
         fitted = self._with_users_labels(theta)

@@ -85,7 +85,7 @@ class Fit:
             shown = self.model.page()[1:]
         else:
             shown = tables_of(declared.as_estimates(self.params), [], -1)
-        return [f"{self._heading()}\n{search}", *shown, *filter(None, [self.message])]
+        return [f"{self._heading()}\n{search}", *shown]
 
     def _heading(self) -> str:
         states, seen = counted(self.model.num_states, "state"), counted(self.num_observations, "observation")

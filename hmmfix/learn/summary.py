@@ -1,7 +1,7 @@
 """A fit's estimates, standard errors and intervals, as rows and as a table."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -30,15 +30,19 @@ class Row(NamedTuple):
 class Summary:
     """Estimates in natural units, with Wald intervals at `level`. `summary[name]` is the row of that name.
 
-    `covariance` is that of the rows. `flat` has, for each direction in which the likelihood has no peak,
-    the names of the rows that change along it.
+    `flat` has, for each direction in which the likelihood has no peak, the names of the rows that change.
     """
 
     rows: tuple[Row, ...]
     level: float
-    covariance: np.ndarray
     flat: tuple[tuple[str, ...], ...]
+    _factor: np.ndarray = field(compare=False)
     heading: str = ""
+
+    @property
+    def covariance(self) -> np.ndarray:
+        """The covariance of the rows' estimates."""
+        return self._factor @ self._factor.T
 
     def __getitem__(self, name: str) -> Row:
         for row in self.rows:
@@ -56,7 +60,8 @@ class Summary:
         tails = [f"{50 + sign * 50 * self.level:.6g}%" for sign in (-1, 1)]
         rows = [[visible(row.name, 60), *_numbers(row), row.note] for row in self.rows]
         table = tables.Table([["", "estimate", "std. error", *tails, ""], *rows], "<>>>><")
-        return [*filter(None, [self.heading]), table, *map(describe_flat, self.flat)]
+        remarks = [text for text in map(describe_flat, self.flat) if text not in self.heading]
+        return [*filter(None, [self.heading]), table, *remarks]
 
     def __repr__(self) -> str:
         return tables.as_text(self.page())

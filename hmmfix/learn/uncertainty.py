@@ -98,7 +98,7 @@ class Uncertainty:
         rows = tuple(
             Row(name, *row, note) for name, row, note in zip(found.names, numbers, found.notes, strict=True)
         )
-        return Summary(rows, level, factor @ factor.T, found.flat)
+        return Summary(rows, level, found.flat, factor)
 
 
 @functools.partial(small_jit, static=1)

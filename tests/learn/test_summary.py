@@ -116,6 +116,16 @@ def test_frozen_parts_are_fixed_and_a_stationary_start_counts(fit, series):
     assert_errors_match(summary, STAYS, log_likelihood)
 
 
+@pytest.mark.slow
+def test_known_transitions_for_each_step_are_not_listed(fit, series):
+    start = hf.HMM([1, 0], np.tile(MOVES, (len(series), 1, 1)), fit.model.emission)
+    summary = hf.fit(series, 2, start=start, frozen="transition").summary()
+    assert len(summary.rows) < 10
+    assert summary["means[0]"].standard_error == pytest.approx(
+        fit.summary()["means[0]"].standard_error, rel=0.1
+    )
+
+
 class Logistic(hf.Emission):
     """A user's family, which knows nothing of units."""
 
