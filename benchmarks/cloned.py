@@ -29,7 +29,7 @@ def split(text: str, by_words: bool) -> tuple[hf.Alphabet, np.ndarray, np.ndarra
     tokens = re.findall(WORD, text.lower()) if by_words else list(text)
     cut = int(0.9 * len(tokens))
     labels, counts = np.unique(tokens[:cut], return_counts=True)
-    alphabet = hf.Alphabet(labels[counts > by_words].tolist(), unknown="<unknown>")
+    alphabet = hf.Alphabet([*labels[counts > by_words].tolist(), "<unknown>"], unknown="<unknown>")
     return alphabet, *(alphabet.encode(part).astype(int) for part in (tokens[:cut], tokens[cut:]))
 
 

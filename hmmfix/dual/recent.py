@@ -31,13 +31,10 @@ def _unseen(model: HMM, values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     # With many states a gap costs far more than a symbol, so this stops once a run of them changes nothing.
     for run in range(max(runs.max(), 1)):
         taken = np.where(run < runs, steps if run else lengths - (runs - 1) * steps, 0).astype(lengths.dtype)
-        law, earlier = (
-            run_rows(verbs.Continue(), model, Rows(gaps, taken, before=law if run else None)).end,
-            law,
-        )
-        if (
-            abs(np.exp(law) - np.exp(earlier)).sum(1) < np.finfo(model.dtype).eps * steps / (lengths + 1)
-        ).all():
+        earlier, rows = law, Rows(gaps, taken, before=law if run else None)
+        law = run_rows(verbs.Continue(), model, rows).end
+        change = abs(np.exp(law) - np.exp(earlier)).sum(1)
+        if (change * runs < np.finfo(model.dtype).eps).all():
             break
     return law
 

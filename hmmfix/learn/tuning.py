@@ -132,7 +132,9 @@ def epochs(states: int) -> float:
 
 
 # Cloned models. Ninth: fitted to parts of Shakespeare's first eight tenths, and scored on the ninth.
-CLONED_UPDATES = 200
+# Symbols to learn from, for each state and at least; and the bounds on the updates that take them in. Timed
+# on two cores, for 4,096 states in under a minute.
+CLONED_SYMBOLS_A_STATE, CLONED_LEAST_SYMBOLS, CLONED_UPDATES = 2048, 1 << 22, (80, 200)
 CLONED_STREAMS = 4096  # At most; a mini-batch is a few steps of each stream. Timed on two cores.
 CLONED_STEPS, CLONED_LOOKAHEAD = 24, 4
 CLONED_BATCHES_A_PASS = 8  # A short text gets fewer streams.

@@ -83,7 +83,9 @@ class Training:
         # Of a shard's streams, those that run through the text.
         self.read = self.rows - int(drawn * self.rows)
         self.a_pass = len(text) / (_SHARDS * self.read * tuning.CLONED_STEPS)
-        self.updates = int(min(max(tuning.CLONED_UPDATES, 3 * self.a_pass), most or np.inf))
+        symbols = max(tuning.CLONED_SYMBOLS_A_STATE * states, tuning.CLONED_LEAST_SYMBOLS)
+        updates = np.clip(symbols / (_SHARDS * self.rows * tuning.CLONED_STEPS), *tuning.CLONED_UPDATES)
+        self.updates = int(min(max(updates, 3 * self.a_pass), most or np.inf))
 
     def _with_unknowns(self, rng: np.random.Generator, symbols: np.ndarray) -> np.ndarray:
         """Let symbols that were seen once stand in for those never seen, as Good and Turing would."""
