@@ -229,10 +229,12 @@ def test_one_line_is_not_passed_off_as_two_regimes():
 
 
 @pytest.mark.slow
-def test_a_long_fit_tries_more_starts_only_if_the_first_disagree():
+def test_a_long_fit_tries_more_starts_only_if_too_few_of_the_first_agree(monkeypatch):
     rng = np.random.default_rng(5)
-    x, states = rng.normal(size=9000), np.cumsum(rng.random(9000) < 0.02)
-    clear = rng.normal(4 * (states % 2) + x)
-    # Three states can part six levels in many ways.
-    torn = rng.normal(6 * (states % 6) + x)
-    assert hf.fit(clear, 2, covariates=x).starts == 8 < hf.fit(torn, 3, covariates=x).starts
+    x, states = rng.normal(size=9000), np.cumsum(rng.random(9000) < 0.02) % 2
+    y = rng.normal(4 * states + x)
+    first = hf.fit(y, 2, covariates=x)
+    monkeypatch.setattr("hmmfix.learn.tuning.ENOUGH_AGREE", 9)
+    both = hf.fit(y, 2, covariates=x)
+    assert (first.starts, both.starts) == (8, 32)
+    assert first.log_likelihood == pytest.approx(both.log_likelihood, abs=0.002)
