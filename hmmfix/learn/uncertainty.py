@@ -117,7 +117,9 @@ def _find(problem: Problem, best: Candidates) -> _Findings:
     # A probability on its way to 0 changes, as a logit, as fast as its coordinate does.
     with np.errstate(invalid="ignore"):
         is_moved = abs(natural.jacobian) * natural.stretch[:, None] > 0.1
-    is_held = _on_boundary(information, natural, is_moved) | (theta <= problem.lowest + 1e-3)[coordinates]
+    is_held = (
+        _on_boundary(surface, information, natural, is_moved) | (theta <= problem.lowest + 1e-3)[coordinates]
+    )
     root, flat = _invert(surface, information.matrix, ~is_held)
 
     factor = natural.jacobian @ root
@@ -213,14 +215,31 @@ def _listed(
     return values, reals, stretch, _Layout(tuple(names), tuple(constraints))
 
 
-def _on_boundary(information: Information, natural: _Natural, is_moved: np.ndarray) -> np.ndarray:
+def _on_boundary(
+    surface: Surface, information: Information, natural: _Natural, is_moved: np.ndarray
+) -> np.ndarray:
     """Mark the coordinates that have taken a bounded quantity to its bound, or are still taking it there."""
     curvature, is_bounded = abs(information.matrix.diagonal()), natural.is_bounded[:, None]
-    is_extreme = (is_moved & is_bounded & (abs(natural.reals) > 4)[:, None]).any(0)
+
+    def is_beyond(limit: float) -> np.ndarray:
+        return (is_moved & is_bounded & (abs(natural.reals) > limit)[:, None]).any(0)
+
+    # Far out, as at a negative binomial's Poisson limit, a small curvature may be nothing but rounding.
+    is_doubted = (
+        is_beyond(12) & (curvature >= _WEAK) & (curvature < 1 + surface.exact.windows.seen.sum() / 100)
+    )
+    if is_doubted.any():
+        curvature[is_doubted] = abs(_drops(surface, np.eye(len(curvature))[is_doubted])).max(0)
     # However near the bound, Newton's step in a logit stays about 1 if the peak lies beyond it.
     is_pushed = (abs(information.gradient) > 0.3 * curvature) & (curvature < 10 * _WEAK)
-    is_pushed &= (abs(information.gradient) > 1e-9) & (is_moved & is_bounded).any(0)
-    return ~(is_moved & ~is_bounded).any(0) & (is_pushed | is_extreme & (curvature < _WEAK))
+    is_pushed &= (abs(information.gradient) > 1e-9) & is_beyond(0)
+    return ~(is_moved & ~is_bounded).any(0) & (is_pushed | is_beyond(4) & (curvature < _WEAK))
+
+
+def _drops(surface: Surface, shifts: np.ndarray) -> np.ndarray:
+    """Return how far the log-likelihood falls after each shift, and after its opposite: `[2, shifts]`."""
+    heights = np.nan_to_num(surface.at(np.vstack([shifts, -shifts]))[0], nan=-np.inf, neginf=-np.inf)
+    return surface.height - heights.reshape(2, -1)
 
 
 def _invert(surface: Surface, matrix: np.ndarray, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -245,8 +264,6 @@ def _has_no_peak(surface: Surface, directions: np.ndarray, is_suspect: np.ndarra
     """Go two standard errors either way along the suspect columns, and see if the likelihood falls as due."""
     has_none = np.zeros(len(is_suspect), bool)
     if is_suspect.any():
-        shifts = 2 * directions[:, is_suspect].T
-        heights = np.nan_to_num(surface.at(np.vstack([shifts, -shifts]))[0], nan=-np.inf)
-        drop = surface.height - heights.reshape(2, -1).max(0)
+        drop = _drops(surface, 2 * directions[:, is_suspect].T).min(0)
         has_none[is_suspect] = (drop < _LEAST_DROP) | (drop > _MOST_DROP)
     return has_none

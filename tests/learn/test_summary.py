@@ -126,6 +126,13 @@ def test_known_transitions_for_each_step_are_not_listed(fit, series):
     )
 
 
+@pytest.mark.slow
+def test_a_negative_binomial_at_its_poisson_limit_is_on_the_boundary():
+    states, rng = states_of(500)
+    summary = hf.fit(rng.poisson(2 + 6 * states), 2, emission="negative-binomial", starts=2).summary()
+    assert summary["sizes[0]"].note == summary["sizes[1]"].note == "on the boundary" and not summary.flat
+
+
 class Logistic(hf.Emission):
     """A user's family, which knows nothing of units."""
 
