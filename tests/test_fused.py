@@ -250,7 +250,7 @@ def test_the_layers_and_their_gradient_are_those_of_float64_scans(d, family, cut
 
     def measure(model):
         loss = jax.jit(jax.value_and_grad(lambda model: hf.layered_loss(model, z, 2, lengths)))
-        layers = hf.iterate(model, z, 2, lengths, start="token")
+        layers = hf.dual.iterate(model, z, 2, lengths, start="token")
         return jax.device_get((loss(model), layers.beliefs)), layers.error_by_layer
 
     (found, error), (expected, right_error) = measure(hf.HMM(*tables)), by_float64_scans(measure, tables)
@@ -342,6 +342,17 @@ def test_mini_batches_on_the_device_learn_what_they_do_on_the_host(method, d, mo
         *([record.loss for record in f.history] for f in (on_device, on_host)), rtol=1e-5
     )
     ref.assert_probabilities(on_device.model.transition, on_host.model.transition, 1e-4)
+
+
+@pytest.mark.parametrize("way", ["scans"])
+def test_a_chain_wider_than_one_product():
+    initial, transition, emission = ref.random_parameters(np.random.default_rng(12), "dense", 530, 4)
+    obs, model = np.array([0, 3, -1, 2, 2]), hf.HMM(initial, transition, emission)
+    expected = ref.forward_backward(initial, transition, ref.symbol_logs(emission, obs))
+    found = hf.smooth(model, obs)
+    ref.assert_log_likelihood(found.log_likelihood, expected.log_likelihood, len(obs))
+    # The factors are split, so even the smallest beliefs keep float32's digits.
+    np.testing.assert_allclose(found.smoothed, expected.smoothed, rtol=3e-6)
 
 
 def test_the_starts_of_a_fit_run_side_by_side():

@@ -15,6 +15,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
+import scipy.sparse
 
 import hmmfix as hf
 from hmmfix import backend
@@ -36,8 +37,21 @@ def dense(d, emission="symbols"):
     return hf.HMM(rng.dirichlet(np.ones(d)), rng.dirichlet(np.ones(d), d), families[emission]())
 
 
+def structured(kind):
+    initial, symbols = np.full(4, 0.25), np.eye(4) / 2 + 1 / 8
+    if kind == "cloned":
+        moves = hf.Cloned([2, 2], np.full((4, 2), 0.5), np.full((2, 2, 2, 2), 0.5))
+        return hf.HMM(initial, moves, hf.Clustered([2, 2], [0, 0, 1, 1]))
+    moves = {
+        "sparse": lambda: scipy.sparse.csr_array((np.eye(4) + np.roll(np.eye(4), 1, 1)) / 2),
+        "durations": lambda: hf.Durations((1 - np.eye(4)) / 3, [[0.5, 0.25, 0.25]] * 4),
+        "logistic": lambda: hf.LogisticTransition(np.zeros((4, 4)), 1 - np.eye(4)[..., None]),
+    }
+    return hf.HMM(initial, moves[kind](), symbols)
+
+
 def gradient(loss):
-    return lambda model, obs: jax.grad(lambda model: loss(model, obs).sum())(model)
+    return lambda model, obs, **more: jax.grad(lambda model: loss(model, obs, **more).sum())(model)
 
 
 def guess(model, obs):
@@ -68,6 +82,9 @@ CASES = {
     "normal laws": (lambda: dense(20, "normal"), ["em_step", "viterbi", "layers"]),
     "given likelihoods": (lambda: dense(12, "counts"), ["smooth"]),
     "wide": (lambda: dense(384), ["viterbi", "gradient"]),
+} | {
+    kind: (functools.partial(structured, kind), ["viterbi", "gradient"])
+    for kind in ("sparse", "durations", "logistic", "cloned")
 }
 
 
@@ -97,10 +114,10 @@ def work(name):
     warnings.filterwarnings("error", ".*slower scans")
     model, calls = CASES[name][0](), CASES[name][1]
     obs = jax.ShapeDtypeStruct((ROWS, STEPS), np.int32 if model.emission.is_discrete else np.float32)
+    more = {"transition_covariates": np.ones((ROWS, STEPS, 1), "f4")} if name == "logistic" else {}
     for call in calls:
-        assert "triton_kernel_call" in lowered(CALLS[call], model, obs) or not model.dynamics.has_kernels, (
-            call
-        )
+        text = lowered(functools.partial(CALLS[call], **more), model, obs)
+        assert ("triton_kernel_call" if model.dynamics.has_kernels else "stablehlo.while") in text, call
 
 
 @pytest.mark.slow

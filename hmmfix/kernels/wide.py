@@ -15,7 +15,7 @@ from hmmfix.sizes import pad_axes
 
 # Tensor cores round their sums down, so they add up no more terms than this at a time.
 _MOST_TERMS = 512
-# The width of a program's tile in the product of maxima.
+# The width of a program's tile in the product of maxima: four columns for each thread of one warp.
 _COLUMNS = 128
 
 
@@ -87,10 +87,10 @@ def _max_product(matrix: Array) -> Mixer:
 
     def mix(beliefs: Array) -> Array:
         rows = len(beliefs)
-        each, like = 32 if rows >= 256 else 4, (beliefs.shape, beliefs.dtype)
+        each, like = 8 if rows >= 256 else 2, (beliefs.shape, beliefs.dtype)
         constants = {"STATES": d, "ROWS": each, "WIDTH": _COLUMNS, "UNROLL": 8}
         return fused.run(
-            "exact.max_product", (beliefs, padded), [like], (rows,), -(-rows // each) * tiles, 4, **constants
+            "exact.max_product", (beliefs, padded), [like], (rows,), -(-rows // each) * tiles, 1, **constants
         )[0]
 
     return mix
