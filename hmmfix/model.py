@@ -235,16 +235,16 @@ def to_unconstrained(model: HMM) -> Unconstrained:
 
 def from_unconstrained(params: Unconstrained) -> HMM:
     """Return the model that `to_unconstrained`'s parameters describe, differentiably."""
+    zeros = None
     if params.zeros is not None:
         leaves, structure = jax.tree.flatten(params)
-        restored = (
-            jnp.where(np.frombuffer(zero, bool).reshape(leaf.shape), ZERO_LOGIT, leaf)
-            for zero, leaf in zip(params.zeros, leaves, strict=True)
-        )
-        params = jax.tree.unflatten(structure, restored)
+        pairs = zip(params.zeros, leaves, strict=True)
+        zeros = structure.unflatten(np.frombuffer(zero, bool).reshape(leaf.shape) for zero, leaf in pairs)
+        params = jax.tree.map(lambda zero, leaf: jnp.where(zero, ZERO_LOGIT, leaf), zeros, params)
     template = jax.tree.unflatten(params.structure, [0] * params.structure.num_leaves)
+    dynamics = template.dynamics.from_unconstrained(params.transition)
     return template.evolve(
         initial_law=Probabilities.from_logits(jnp.asarray(params.initial)),
-        dynamics=template.dynamics.from_unconstrained(params.transition),
+        dynamics=dynamics.knowing_zeros(zeros.transition) if zeros else dynamics,
         emission=template.emission.from_unconstrained(params.emission),
     )

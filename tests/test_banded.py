@@ -62,3 +62,48 @@ def test_a_fit_finds_the_order_of_the_states_and_is_saved(structure, means, tmp_
 def test_a_bad_band_is_named(band, offsets, message):
     with pytest.raises(ValueError, match=message):
         hf.Banded(band, offsets)
+
+
+def left_to_right(d, steps, rng):
+    onward = np.diag(np.full(d - 1, min(2 * d / steps, 0.5)), 1)
+    return np.eye(d)[0], onward + np.diag(1 - onward.sum(1)), rng.dirichlet(np.ones(3), d)
+
+
+@pytest.mark.parametrize(
+    ("d", "steps"),
+    [(4, 5000), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(70, 600), (20, 3000)])],
+)
+@pytest.mark.parametrize("is_hostile", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_zeros_in_a_dense_array_are_found_and_change_no_answer(d, steps, is_hostile, monkeypatch):
+    rng = np.random.default_rng(d)
+    initial, transition, emission = left_to_right(d, steps, rng)
+    model = hf.HMM(initial, transition, emission)
+    obs = np.array(hf.sample(0, model, steps).observations)
+    if is_hostile:  # Long runs of one symbol leave states beyond float64's range, and bring them back.
+        obs = np.repeat(np.tile([2, 0, -1, 1], 2), steps // 8)
+    monkeypatch.setattr("hmmfix.kernels.moves.MatrixMoves.__init__", None)
+    check(every_verb(model, obs), initial, transition, ref.symbol_logs(emission, obs))
+
+
+@pytest.mark.slow
+def test_em_and_the_gradient_of_a_dense_array_with_zeros_keep_its_shape():
+    initial, transition, emission = left_to_right(30, 200, np.random.default_rng(0))
+    model = hf.HMM(initial, transition, emission)
+    obs, lengths = np.array(hf.sample(0, model, 200, 5).observations), np.array([200, 0, 1, 77, 130])
+    logs = (
+        ref.symbol_logs(emission, row[:length]) for row, length in zip(obs, lengths, strict=True) if length
+    )
+    counts = sum(ref.forward_backward(initial, transition, each).pairs.sum(0) for each in logs)
+    ref.assert_probabilities(
+        hf.em_step(model, obs, lengths).model.transition, counts / counts.sum(1)[:, None]
+    )
+    gradient = jax.grad(lambda params: hf.log_likelihood(hf.from_unconstrained(params), obs, lengths).sum())
+    expected = counts - transition * counts.sum(1)[:, None]
+    np.testing.assert_allclose(jax.jit(gradient)(hf.to_unconstrained(model)).transition, expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_paths_are_drawn_from_the_posterior():
+    obs, expected = OBS[:20], ref.forward_backward(INITIAL, DENSE, ref.symbol_logs(EMISSION, OBS[:20]))
+    paths = np.hstack([hf.sample_paths(seed, MODEL, obs, draws=16) for seed in range(400)])
+    ref.assert_probabilities((paths[..., None] == np.arange(4)).mean(1), expected.smoothed, 0.025)

@@ -11,7 +11,7 @@ from hmmfix import memory
 from hmmfix.backend import on_cpu
 from hmmfix.data.arrays import AnyArray
 from hmmfix.engine.tile import Job
-from hmmfix.kernels import fused
+from hmmfix.kernels import fused, loops
 from hmmfix.kernels.semirings import MANY_PATHS, Scaled, Semiring
 from hmmfix.model import HMM
 from hmmfix.sizes import padded_length, round_up
@@ -40,6 +40,11 @@ def has_loops(model: HMM) -> bool:
     return fused.has_loops(fuse(Scaled(model.dtype), model), model.num_states)
 
 
+def has_compiled_loops(model: HMM) -> bool:
+    """Tell whether the CPU can run this model's recurrences as compiled loops."""
+    return on_cpu() and loops.suits(1, model.dynamics.step_width) and loops.is_available()
+
+
 def efficient_rows(states: int) -> int:
     """Return how many rows make one step of a scan worth its overhead."""
     if not on_cpu():
@@ -52,6 +57,7 @@ class Work(NamedTuple):
 
     states: int
     stored_bytes: int
+    most_rows: int | None = None  # In a tile, if its steps are to be a compiled loop.
 
 
 def _has_form(model: HMM) -> bool:
@@ -65,7 +71,8 @@ def work(job: Job, model: HMM) -> Work:
         if fused.has_loops(job.semiring, d):
             # What a scan would work on a step at a time is held for all steps at once.
             width += d * (stored > 0) + (0 if _has_form(model) else (2 + columns) * d)
-        return Work(model.dynamics.num_substates, width * np.dtype(job.semiring.dtype).itemsize)
+        most_rows = loops.most_rows(model.dynamics.step_width) if job.semiring.looped else None
+        return Work(model.dynamics.num_substates, width * np.dtype(job.semiring.dtype).itemsize, most_rows)
 
     return model.memo(job, measure)
 
@@ -77,6 +84,8 @@ def tile_rows(work: Work, rows: int, steps: int, threads: int) -> int:
         fewest = max(min(efficient_rows(states) // 8, _REUSED_BYTES // each), MANY_PATHS)
         fewest = min(fewest, _LARGEST_TILE_BYTES // each)
         most = min(efficient_rows(states), max(_TILE_BYTES // each, fewest, 1))
+        if work.most_rows:
+            return min(work.most_rows, round_up(most + 1) // 2, max(-(-rows // threads), 1))
     else:
         most = max((memory.device_bytes() or _DEVICE_BYTES) // _SHARE_OF_DEVICE // each, 1)
     tiles = -(-rows // most)

@@ -13,6 +13,7 @@ from hmmfix.engine.executor import Again, Pass, T, TileFunction
 from hmmfix.engine.tile import Job, Result, Rows
 from hmmfix.kernels.fused import unset
 from hmmfix.model import HMM
+from hmmfix.sizes import round_up
 
 _run_tile = jax.jit(lambda function, parameters, rows: function(parameters, rows), static_argnums=0)
 
@@ -49,8 +50,10 @@ class Staged:
 
     def map(self, job: Job, model: HMM, rows: Rows) -> Result:
         count, steps = rows.values.shape[:2]
-        # A scan needs a step, and totals are taken over equal runs of steps. The lengths hide what is added.
-        if extra := 1 if steps == 0 else -steps % 32 if job.verb.has_totals and steps > 128 else 0:
+        # A scan needs a step, and totals and loops go by equal runs of steps. The lengths hide what is added.
+        unit = 32 if job.verb.has_totals and steps > 128 else 1
+        unit = min(round_up(steps // 16), 1024) if job.semiring.looped else unit
+        if extra := 1 if steps == 0 else -steps % unit:
             result = self.map(job, model, rows.padded(count, steps + extra))
             return result._replace(by_step=jax.tree.map(lambda array: array[:, :-extra], result.by_step))
         return run_in_tiles(job, plan.tile_rows(plan.work(job, model), count, steps, threads=1), model, rows)

@@ -5,6 +5,7 @@ A strategy is a precision and a way of cutting. The fast precision goes first, t
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -135,6 +136,7 @@ def _safe_cuttings(task: _Task, is_guarded: bool) -> Iterator[tuple[plan.Blocks 
     model, d = task.model, task.model.dynamics.num_substates
     if blocks := task.blocks(slow=True):
         is_repeatable = model.dynamics.is_constant and task.verb.path != "drawn" and d == model.num_states
+        is_repeatable &= not plan.has_compiled_loops(model)  # One of those is faster than d wide sweeps.
         if is_repeatable and plan.transfers_pay(task.sequences, d) and (task.concrete or d <= 4):
             # Transfer matrices cost d sweeps, so a few passes from a guess go first if that may be cheaper.
             if d > (2 if on_cpu() else 8):
@@ -158,9 +160,13 @@ def strategies(verb: Verb, model: HMM, count: int, steps: int, concrete: bool) -
     if fast is not None:
         ways += [Strategy(fast, blocks, applies) for blocks in _fast_cuttings(task, fast.dtype == _SINGLE)]
     wide = MaxPlus(_DOUBLE) if verb.path == "best" else task.scaled(_DOUBLE)
-    ways += [Strategy(wide, *cutting) for cutting in _safe_cuttings(task, wide.guarded)]
+    # A chain that goes one way leaves states behind for good, and only logarithms can carry those on.
+    if _mixing(model).may_forget or not verb.continues:
+        ways += [Strategy(wide, *cutting) for cutting in _safe_cuttings(task, wide.guarded)]
     if verb.path != "best":
         ways.append(Strategy(LogSum(_DOUBLE)))
+    if verb.is_by_moves and plan.has_compiled_loops(model):
+        ways = [way._replace(semiring=replace(way.semiring, looped=True)) for way in ways]
     return [way._replace(semiring=plan.fuse(way.semiring, model)) for way in ways]
 
 

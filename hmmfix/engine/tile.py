@@ -1,7 +1,7 @@
 """One tile of work: a verb run over a few rows, in one semiring. This is the unit that gets compiled."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
@@ -16,7 +16,7 @@ from hmmfix.backend import on_cpu
 from hmmfix.compiling import Effort
 from hmmfix.data.arrays import AnyArray
 from hmmfix.emissions import Emission
-from hmmfix.kernels import fused
+from hmmfix.kernels import fused, loops
 from hmmfix.kernels.forms import Table
 from hmmfix.kernels.semirings import COARSE_LOG_DENSITY, Scaled, Semiring
 from hmmfix.kernels.sweep import Chain, Evidence, Keep, Swept, sweep, symbol_rows
@@ -97,6 +97,11 @@ class Verb:
         return self.recursion is not Recursion.UNCHECKED
 
     @property
+    def is_by_moves(self) -> bool:
+        """Whether it needs only the products by a transition, and not the matrix."""
+        return self.is_exact and self.recursion is not Recursion.UNCUT
+
+    @property
     def looks_back(self) -> bool:
         return self.recursion is Recursion.FORWARD_BACKWARD
 
@@ -137,6 +142,8 @@ class Tile:
     def __init__(self, model: HMM, rows: Rows, semiring: Semiring) -> None:
         self.rows, self.lengths, self.dtype = rows, jnp.asarray(rows.lengths), model.dtype
         self.num_substates = model.dynamics.num_substates
+        if semiring.looped and not loops.suits(len(rows.lengths), model.dynamics.step_width):
+            semiring = replace(semiring, looped=False)
         self.semiring = semiring.laid_out(self.num_substates, len(rows.lengths))
         self.model = part.at_precision(model, semiring.dtype)
         values, self._covariates = model.split(rows.values)
@@ -183,14 +190,23 @@ class Tile:
 
     def sweep(self, keep: Keep = lambda step: None, resumable: bool = False, is_open: bool = False) -> Swept:
         """Sweep from where each row starts. With `is_open`, the rows are not known to end where they stop."""
+        chain = self.chain if is_open or resumable else self.ended_chain
+        run = loops.sweep if self.semiring.looped else sweep
+        return run(chain, self.start, self.obs, self.lengths, keep, resumable)
+
+    @property
+    def ended_chain(self) -> Chain:
+        """The chain for which it is evidence that a sequence ends where it does."""
+        return self.chain._replace(last_step=self.last_step) if self.model.dynamics.has_end else self.chain
+
+    @property
+    def start(self) -> Array:
         chain, dynamics = self.chain, self.model.dynamics
-        if dynamics.has_end and not (is_open or resumable):
-            chain = chain._replace(last_step=self.last_step)
         initial = dynamics.entered(self.semiring.numbers(self.model.initial_law), self.semiring.zero)
         start = jnp.broadcast_to(chain.moves.first(initial), (len(self.lengths), self.num_substates))
         if (before := self.rows.before) is not None:
             start = jnp.where(jnp.isnan(before), start, self.semiring.from_log(before))
-        return sweep(chain, self.semiring.arrange(start), self.obs, self.lengths, keep, resumable)
+        return self.semiring.arrange(start)
 
     @property
     def last_step(self) -> Array:

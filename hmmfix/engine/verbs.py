@@ -1,7 +1,8 @@
 """The exact verbs, each a choice of what to keep from the shared kernels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxtyping import Array, PyTree
 from hmmfix import parameters
 from hmmfix.backend import on_cpu
 from hmmfix.engine.tile import Recursion, Result, Tile, Verb
-from hmmfix.kernels import backward
+from hmmfix.kernels import backward, loops
 from hmmfix.kernels.paths import top, trace_back
 from hmmfix.kernels.semirings import Scaled, einsum
 from hmmfix.kernels.sweep import FilterStep, Swept, step_numbers
@@ -19,6 +20,8 @@ from hmmfix.model import HMM
 
 _RUN_NUMBERS = 1 << 15
 _NARROW_OUTPUT = 8
+# From this many states on, a compiled loop finds beliefs again sooner than it would store and fetch them.
+_WORTH_REPLAYING = 12
 
 
 @dataclass(frozen=True)
@@ -152,6 +155,68 @@ def _sweep_to_smooth(tile: Tile) -> tuple[Swept, backward.Past, backward.Future]
     return swept, backward.Past(step_numbers(tile.obs), *swept.kept), _future(tile, swept)
 
 
+class _Run(NamedTuple):
+    """Some steps, their observations, and what the sweep kept of them."""
+
+    steps: Array
+    obs: Array
+    kept: PyTree
+
+
+def _sweep_in_loops(tile: Tile) -> tuple[Swept, _Run, Callable[[_Run], Array]]:
+    """Return the sweep, its runs of steps, and the function that gives a run's filtered beliefs."""
+    chain, start, by_step = tile.ended_chain, tile.start, (step_numbers(tile.obs), tile.obs)
+    if tile.num_substates < _WORTH_REPLAYING:
+        swept = tile.sweep(keep=lambda step: step.filtered)
+        return swept, loops.in_runs(start, _Run(*by_step, swept.kept)), lambda run: run.kept
+    swept = loops.sweep(chain, start, tile.obs, tile.lengths, None)
+    runs = _Run(*loops.in_runs(start, by_step), swept.kept)
+    return swept, runs, lambda run: loops.replayed(chain, run.kept, run.steps, run.obs, tile.lengths)
+
+
+def _smooth_in_runs(
+    tile: Tile, use: Callable[[backward.Posterior, Array], tuple[PyTree, PyTree]]
+) -> tuple[Swept, Array, PyTree, PyTree]:
+    """Smooth a few steps at a time, so that `use` makes sums and outputs of them while they are cached.
+
+    Return the sweep, the first smoothed beliefs, the sums and the outputs.
+    """
+    moves = tile.chain.moves
+    if tile.semiring.looped:
+        swept, runs, filtered = _sweep_in_loops(tile)
+        future = _future(tile, swept)
+    else:
+        (swept, past, future), length = _sweep_to_smooth(tile), _run_length(tile)
+        runs = jax.tree.map(
+            lambda a: a.reshape(-1, length, *a.shape[1:]), _Run(past.steps, tile.obs, past[1:])
+        )
+
+    @jax.jit  # So that finding its shapes and scanning it share one trace.
+    def add_up(following: Array, run: _Run) -> PyTree:
+        later = future._replace(smoothed=following)
+        if tile.semiring.looped:
+            posterior = loops.smooth_back(moves, run.steps, filtered(run), later)
+        else:
+            posterior = backward.smooth_back(moves, backward.Past(run.steps, *run.kept), later)
+        sums, outputs = use(posterior, run.obs)
+        return posterior.smoothed[0], parameters.cast(sums, jnp.float64), outputs
+
+    def retreat(carry: PyTree, run: _Run) -> PyTree:
+        if tile.semiring.looped:
+            is_needed = run.steps[0] < tile.lengths.max()
+            following, sums, outputs = lax.cond(
+                is_needed, add_up, lambda *_: (carry[0], *blank), carry[0], run
+            )
+        else:
+            following, sums, outputs = add_up(carry[0], run)
+        return (following, jax.tree.map(jnp.add, carry[1], sums)), outputs
+
+    shapes = add_up.eval_shape(future.smoothed, jax.tree.map(lambda array: array[0], runs))[1:]
+    blank = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+    (first, sums), outputs = lax.scan(retreat, (future.smoothed, blank[0]), runs, reverse=True)
+    return swept, tile.probabilities(first).astype(jnp.float64), sums, loops.joined(outputs)
+
+
 def _smooth_by_kernel(
     tile: Tile, weights: Array | None = None, ratios: bool = False
 ) -> tuple[Swept, backward.Smoothing]:
@@ -170,6 +235,8 @@ class Smooth(Verb):
 
     def run(self, tile: Tile) -> Result:
         dynamics = tile.model.dynamics
+        if tile.semiring.looped:
+            return self._in_runs(tile)
         if tile.chain.is_fused:
             swept, (smoothed, first, posterior, _) = _smooth_by_kernel(tile, ratios=self.counts or self.pairs)
         else:
@@ -186,6 +253,20 @@ class Smooth(Verb):
             by_step=(smoothed.astype(tile.dtype), pairs),
             by_row=parameters.cast(counts, jnp.float64),
             first=first.astype(jnp.float64),
+        )
+
+    def _in_runs(self, tile: Tile) -> Result:
+        dynamics, moves = tile.model.dynamics, tile.chain.moves
+
+        def use(posterior: backward.Posterior, _: Array) -> tuple[PyTree, PyTree]:
+            counts = dynamics.sums_by_row(moves, posterior) if self.counts else None
+            pairs = dynamics.pairs(moves, posterior) if self.pairs else None
+            return counts, (tile.by_state(posterior.smoothed).astype(tile.dtype), pairs)
+
+        swept, first, counts, (smoothed, pairs) = _smooth_in_runs(tile, use)
+        by_step = tile.batch_first(smoothed), jax.tree.map(tile.by_step, pairs)
+        return tile.result(
+            swept, by_step=by_step, by_row=jax.tree.map(dynamics.counts_of, counts), first=first
         )
 
     def output_width(self, model: HMM) -> int:
@@ -221,28 +302,15 @@ class Expect(Verb):
         return tile.result(swept, by_step=by_obs, totals=totals, first=first)
 
     def _by_scan(self, tile: Tile, weights: Array) -> Result:
-        swept, past, future = _sweep_to_smooth(tile)
-
-        @jax.jit  # So that finding its shapes and scanning it share one trace.
-        def add_up(following: Array, past: backward.Past, obs: Array) -> PyTree:
-            posterior = backward.smooth_back(tile.chain.moves, past, future._replace(smoothed=following))
+        def use(posterior: backward.Posterior, obs: Array) -> tuple[PyTree, Array | None]:
             counts = tile.model.dynamics.statistics(tile.chain.moves, posterior, weights)
             smoothed = tile.semiring.arrange(tile.by_state(posterior.smoothed))
             weighted = lax.collapse(smoothed * weights[None, :, None], 0, 2)
             statistics, by_obs = self.of_emission(tile, lax.collapse(obs, 0, 2), weighted)
-            return posterior.smoothed[0], parameters.cast((counts, statistics), jnp.float64), by_obs
+            return (counts, statistics), by_obs
 
-        def retreat(carry: PyTree, run: PyTree) -> PyTree:
-            following, totals, by_obs = add_up(carry[0], *run)
-            return (following, jax.tree.map(jnp.add, carry[1], totals)), by_obs
-
-        length = _run_length(tile)
-        runs = jax.tree.map(lambda array: array.reshape(-1, length, *array.shape[1:]), (past, tile.obs))
-        shapes = add_up.eval_shape(future.smoothed, *jax.tree.map(lambda array: array[0], runs))[1]
-        zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-        (first, totals), by_obs = lax.scan(retreat, (future.smoothed, zeros), runs, reverse=True)
+        swept, first, totals, by_obs = _smooth_in_runs(tile, use)
         by_obs = None if by_obs is None else tile.by_step(by_obs.reshape(tile.obs.shape))
-        first = tile.probabilities(first).astype(jnp.float64)
         if (dynamics := tile.model.dynamics).sets_initial:
             opens = weights[:, None] * (1 if tile.rows.before is None else jnp.isnan(tile.rows.before))
             totals = (dynamics.with_starts(totals[0], tile.chain.moves, first * opens), totals[1])
@@ -288,11 +356,24 @@ class DrawPath(Verb):
     path: ClassVar[Literal["best", "drawn"]] = "drawn"
 
     def run(self, tile: Tile) -> Result:
-        swept = tile.sweep(keep=lambda step: step.filtered)
+        if tile.semiring.looped:
+            swept, runs, filtered = _sweep_in_loops(tile)
+        else:
+            swept = tile.sweep(keep=lambda step: step.filtered)
         lengths, after = _usable_lengths(tile, swept)
         following = jnp.where(after.any(1), lax.argmax(after > 0, 1, jnp.int32), -1)
         uniform = _as_uniform(tile.rows.by_step).T if self.path == "drawn" else None
-        path = trace_back(tile.chain.moves, swept.kept, lengths, following, uniform)
+
+        def retreat(later: Array, inputs: tuple[_Run, Array | None]) -> tuple[Array, Array]:
+            run, uniform = inputs
+            path = loops.trace_back(tile.chain.moves, filtered(run), lengths - run.steps[0], later, uniform)
+            return path[0], path
+
+        if tile.semiring.looped:
+            draws = jax.tree.map(lambda draws: draws.reshape(*runs.steps.shape, -1), uniform)
+            path = loops.joined(lax.scan(retreat, following, (runs, draws), reverse=True)[1])
+        else:
+            path = trace_back(tile.chain.moves, swept.kept, lengths, following, uniform)
         first = jax.nn.one_hot(path[0], tile.num_substates, dtype=jnp.float64)
         if (each := tile.num_substates // tile.model.num_states) > 1:
             path //= each

@@ -21,13 +21,28 @@ from hmmfix import backend
 from hmmfix.kernels import paths
 from hmmfix.kernels.backward import Future, Posterior
 from hmmfix.kernels.moves import Moves
-from hmmfix.kernels.semirings import LogSum, lookup
-from hmmfix.kernels.sweep import Chain, Evidence, FilterStep, Flushed, Keep, Swept, guard_of, log_term
+from hmmfix.kernels.semirings import MANY_PATHS, LogSum, MaxPlus, Scaled, Semiring, lookup
+from hmmfix.kernels.sparse import sum_of
+from hmmfix.kernels.sweep import (
+    Chain,
+    Evidence,
+    FilterStep,
+    Flushed,
+    Keep,
+    Swept,
+    guard_of,
+    log_term,
+    step_numbers,
+)
+from hmmfix.sizes import round_up
 
 C = TypeVar("C")
 
 # XLA hands larger sums to a library, which it cannot call from such a loop.
 MOST_NUMBERS = 4000
+# With fewer states than this, many rows fill the vector registers better than the states do.
+_WIDE = 24
+_SCALED_EVERY, _WAITING, _FEW_STATES = 8, 64, 16
 _RUN_BYTES = 192 << 10
 # Smoothed beliefs are normalised once a run, which in float32 must be soon.
 _LONGEST_RUN = {4: 64, 8: 1024}
@@ -38,12 +53,20 @@ def _loop(
 ) -> tuple[C, PyTree]:
     from jax.experimental.scheduling_groups import xla_metadata_call
 
-    def scan() -> tuple[C, PyTree]:
-        return lax.scan(step, carry, steps, reverse=reverse)
+    traced, shapes = jax.make_jaxpr(
+        lambda: lax.scan(step, carry, steps, reverse=reverse), return_shape=True
+    )()
 
-    return lax.platform_dependent(
-        cpu=xla_metadata_call(scan, xla_cpu_small_call="true", inlineable="false"), default=scan
-    )
+    def scan(*inputs: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(traced.jaxpr, inputs)
+
+    @functools.partial(xla_metadata_call, xla_cpu_small_call="true", inlineable="false")
+    def compiled(*inputs: Array) -> tuple[list[Array], list[Array]]:
+        # XLA aborts if such a call has an input that it has found to be unused, so a bit of each is returned.
+        return scan(*inputs), [each.ravel()[:1] for each in inputs]
+
+    found = lax.platform_dependent(*traced.consts, cpu=lambda *inputs: compiled(*inputs)[0], default=scan)
+    return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
 
 @functools.cache
@@ -61,6 +84,16 @@ def is_available() -> bool:
     return bool(np.allclose(found, 1 / MOST_NUMBERS))
 
 
+def suits(rows: int, width: int | None) -> bool:
+    """Tell whether a loop can run this many rows of a transition's `step_width`, and would be the faster."""
+    return width is not None and rows * width <= MOST_NUMBERS and (rows < MANY_PATHS or width >= _WIDE)
+
+
+def most_rows(width: int | None) -> int | None:
+    """Return how many rows a tile should have at most, unless a wide tile with no loop is the faster."""
+    return round_up(MOST_NUMBERS // width + 1) // 2 if width and width >= _WIDE else None
+
+
 def in_runs(beliefs: Array, by_step: PyTree) -> PyTree:
     """Split the first axis into runs of steps whose beliefs, each like these, stay in cache."""
     steps, itemsize = len(jax.tree.leaves(by_step)[0]), beliefs.dtype.itemsize
@@ -74,12 +107,13 @@ def joined(runs: PyTree) -> PyTree:
 
 
 class _Run(NamedTuple):
-    """A sweep over a run of steps. `lost` is the guard's bound on what each filtered belief lacks."""
+    """A sweep over a run of steps. In the max-plus semiring, `filtered` is right only up to a factor."""
 
     filtered: Array
     log_likelihood: Float[Array, "steps rows"]
-    lost: Array | None
-    onward: tuple[Array, Array | None]
+    onward: Array
+    last: Array  # The filtered belief at each row's last step in the run.
+    flushed: Flushed | None
 
 
 def _evidence(chain: Chain, lengths: Array, t: Array, x: Array) -> Evidence:
@@ -87,35 +121,69 @@ def _evidence(chain: Chain, lengths: Array, t: Array, x: Array) -> Evidence:
     return found._replace(log_scale=jnp.broadcast_to(found.log_scale, lengths.shape))
 
 
+def _period(semiring: Semiring, states: int) -> int:
+    """Return how often beliefs are scaled. Few states would spend most of a step waiting for their sum."""
+    if semiring.dtype == np.float32 or isinstance(semiring, LogSum):
+        return 1
+    return _SCALED_EVERY if isinstance(semiring, MaxPlus) or states <= _WAITING else 1
+
+
 def _sweep_run(
     chain: Chain, start: Array, bound: Array | None, steps: Array, obs: Array, lengths: Array
 ) -> _Run:
     semiring, mix = chain.semiring, functools.partial(chain.moves.forward, jnp.int32(0))
     evidence = jax.vmap(functools.partial(_evidence, chain, lengths))(steps, obs)
-    guard = guard_of(semiring)
-    fresh = Flushed.each_product(guard, start.shape[semiring.state_axis]) if guard else 0
-    # Logarithms stay in range by their largest, and are normalised afterwards.
-    size_of = semiring.largest if isinstance(semiring, LogSum) else semiring.total
+    guard, period, active = (
+        guard_of(semiring),
+        _period(semiring, start.shape[1]),
+        steps[:, None] < lengths[None],
+    )
+    fresh, ones = (
+        Flushed.each_product(guard, start.shape[1]) if guard else 0,
+        jnp.full_like(start[:, 0], semiring.one),
+    )
+    size_of = semiring.total if isinstance(semiring, Scaled) else semiring.largest
 
-    def advance(carry: tuple[Array, Array | None], likelihood: Array) -> PyTree:
-        belief, bound = carry
+    def over(values: Array, size: Array) -> Array:
+        return semiring.times(values, semiring.divide(ones, size)[..., None])
+
+    def advance(carry: tuple[Array, Flushed | None], step: tuple[Array, Array, Array]) -> PyTree:
+        (belief, flushed), (is_due, is_active, likelihood) = carry, step
         joint = semiring.times(belief, likelihood)
-        size = semiring.spread(size_of(joint))
+        scale = lax.cond(is_due, lambda: size_of(joint), lambda: ones) if period > 1 else size_of(joint)
+        if flushed is not None:
+            # Past a row's end, the bound stays as it is and adds nothing to the peak.
+            lost = jnp.where(is_active[:, None], flushed.bound * likelihood + fresh, 0)
+            bound = jnp.where(is_active[:, None], over(mix(lost) + fresh, scale), flushed.bound)
+            flushed = Flushed(bound, lax.select(flushed.peak > lost, flushed.peak, lost))
         # Scaling after the move lets the sum and the move run side by side.
-        scale = semiring.divide(jnp.full_like(size, semiring.one), size)
-        lost = None if bound is None else bound * likelihood + fresh
-        onward = semiring.times(mix(joint), scale), None if lost is None else (mix(lost) + fresh) * (1 / size)
-        return onward, (joint, size, scale, lost)
+        return (over(mix(joint), scale), flushed), (joint, scale)
 
-    (belief, bound), (joint, size, scale, lost) = _loop(advance, (start, bound), evidence.likelihood)
-    filtered, p = semiring.times(joint, scale), size.squeeze(semiring.state_axis)
-    if isinstance(semiring, LogSum):
-        excess = semiring.total(filtered)
-        earlier = jnp.concatenate([jnp.zeros_like(excess[:1]), excess[:-1]])
-        filtered, p = semiring.divide(filtered, semiring.spread(excess)), semiring.divide(p + excess, earlier)
-        belief = semiring.divide(belief, semiring.spread(excess[-1]))
-    log_p = log_term(semiring, p, evidence, steps[:, None] < lengths[None])
-    return _Run(filtered, log_p, None if lost is None else lost * (1 / size), (belief, bound))
+    by_step = (step_numbers(steps)[::-1] % period == 0, active, evidence.likelihood)
+    unharmed = None if bound is None else Flushed(bound, jnp.zeros_like(bound))
+    (onward, flushed), (joint, scale) = _loop(advance, (start, unharmed), by_step)
+
+    at, rows = jnp.clip(lengths - 1 - steps[0], 0, len(steps) - 1), jnp.arange(len(lengths), dtype=jnp.int32)
+    last = joint[at, rows]
+    if isinstance(semiring, MaxPlus):  # Only the sum of the steps' terms is of use.
+        size = scale.at[at, rows].set(semiring.total(last))
+    else:
+        size = scale if isinstance(semiring, Scaled) and period == 1 else _total(semiring, joint)
+    carried = semiring.divide(size, scale)
+    p = semiring.divide(size, jnp.concatenate([ones[None], carried[:-1]]))
+    if flushed is not None:
+        least = jnp.where(active, size, jnp.inf).min(0)
+        flushed = Flushed(over(flushed.bound, carried[at, rows]), flushed.peak / least[:, None])
+    terms = log_term(semiring, p, evidence, active)
+    filtered = joint if isinstance(semiring, MaxPlus) else over(joint, size)
+    return _Run(filtered, terms, over(onward, carried[-1]), over(last, size[at, rows]), flushed)
+
+
+def _total(semiring: Semiring, beliefs: Array) -> Array:
+    """Sum over states. XLA does not vectorise along a short axis, so few are added one by one."""
+    if beliefs.shape[-1] > _FEW_STATES:
+        return semiring.total(beliefs)
+    return sum_of(semiring, jnp.unstack(beliefs, axis=-1))
 
 
 def _moved(moves: Moves, filtered: Array) -> Array:
@@ -123,55 +191,42 @@ def _moved(moves: Moves, filtered: Array) -> Array:
 
 
 class _Progress(NamedTuple):
-    """How far a sweep has come. `last` holds each row's latest filtered belief, and what it may lack."""
-
     total: Float[Array, " rows"]
-    onward: tuple[Array, Array | None]
-    last: tuple[Array, Array | None]
-    most_lost: Float[Array, " rows"]
+    onward: Array
+    last: Array
+    flushed: Flushed | None
 
 
 def sweep(
     chain: Chain, start: Array, obs: Array, lengths: Array, keep: Keep | None, resumable: bool = False
 ) -> Swept:
     """Do as `kernels.sweep.sweep`. With no `keep`, keep the belief that each run of steps starts from."""
-    semiring, guard = chain.semiring, guard_of(chain.semiring)
+    guard = guard_of(chain.semiring)
 
+    @jax.jit  # So that finding its shapes and running it share one trace.
     def sweep_on(so_far: _Progress, steps: Array, obs: Array) -> tuple[_Progress, PyTree]:
-        run, active = _sweep_run(chain, *so_far.onward, steps, obs, lengths), steps[:, None] < lengths[None]
-        at = semiring.spread(jnp.clip(lengths - 1 - steps[0], 0, len(steps) - 1))[None]
-
-        def latest(found: Array, earlier: Array) -> Array:
-            chosen = jnp.take_along_axis(found, at, 0, mode="promise_in_bounds")[0]
-            return jnp.where(semiring.spread(active[0]), chosen, earlier)
-
-        last, most_lost = jax.tree.map(latest, (run.filtered, run.lost), so_far.last), so_far.most_lost
-        if run.lost is not None:
-            most_lost += jnp.where(active, semiring.total(run.lost), 0).sum(0)
-        progress = _Progress(so_far.total + run.log_likelihood.sum(0), run.onward, last, most_lost)
+        run = _sweep_run(chain, so_far.onward, so_far.flushed and so_far.flushed.bound, steps, obs, lengths)
+        active, flushed = steps[:, None] < lengths[None], run.flushed
+        if flushed and so_far.flushed:
+            flushed = flushed._replace(peak=flushed.peak + so_far.flushed.peak)
+        latest = jax.tree.map(
+            functools.partial(jnp.where, active[0, :, None]), (run.last, flushed), so_far[2:]
+        )
+        progress = _Progress(so_far.total + run.log_likelihood.sum(0), run.onward, *latest)
         if keep is None:
-            return progress, so_far.onward[0]
+            return progress, so_far.onward
         found = FilterStep(run.filtered, _moved(chain.moves, run.filtered), run.log_likelihood, active)
         return progress, jax.vmap(keep)(found)
 
     def advance(so_far: _Progress, run: tuple[Array, Array]) -> tuple[_Progress, PyTree]:
-        traced = jax.jit(sweep_on)  # So that finding its shapes and running it share one trace.
-        blank = jax.tree.map(
-            lambda like: jnp.zeros(like.shape, like.dtype), traced.eval_shape(so_far, *run)[1]
-        )
-        return lax.cond(run[0][0] < lengths.max(), lambda: traced(so_far, *run), lambda: (so_far, blank))
+        blank = jax.tree.map(jnp.zeros_like, sweep_on.eval_shape(so_far, *run)[1])
+        return lax.cond(run[0][0] < lengths.max(), lambda: sweep_on(so_far, *run), lambda: (so_far, blank))
 
-    bound = jnp.full_like(start, Flushed.at_start(guard)) if guard else None
-    rows = len(lengths)
-    begun = _Progress(
-        jnp.zeros(rows, jnp.float64), (start, bound), (start, bound), jnp.zeros(rows, start.dtype)
-    )
-    done, kept = lax.scan(advance, begun, in_runs(start, (jnp.arange(len(obs), dtype=jnp.int32), obs)))
-    (last, lost), total = done.last, done.total
-    end = jnp.where(semiring.spread(lengths > 0), chain.moves.forward(jnp.int32(0), last), start)
-    if guard:
-        fresh = Flushed.each_product(guard, start.shape[semiring.state_axis])
-        flushed = Flushed(chain.moves.forward(jnp.int32(0), lost) + fresh, semiring.spread(done.most_lost))
+    unharmed = Flushed(*[jnp.full_like(start, Flushed.at_start(guard))] * 2) if guard else None
+    begun = _Progress(jnp.zeros(len(lengths), jnp.float64), start, start, unharmed)
+    (total, _, last, flushed), kept = lax.scan(advance, begun, in_runs(start, (step_numbers(obs), obs)))
+    end = jnp.where(lengths[:, None] > 0, chain.moves.forward(jnp.int32(0), last), start)
+    if guard and flushed:
         is_harmless = flushed.is_harmless(guard, end, 0.0 if resumable else guard.negligible)
         total = jnp.where(is_harmless | (lengths == 0), total, jnp.nan)
     return Swept(total, end, last if resumable else None, kept if keep is None else joined(kept))
@@ -210,23 +265,26 @@ def trace_back(
         return paths.trace_back(
             moves, filtered, lengths, following, uniform, _loop if uniform is None else lax.scan
         )
-    sources, weights = moves.ways_in
-    by_way, filtered = replace(semiring, rows_last=True), semiring.arrange(filtered)
+    (sources, weights), beliefs, states = moves.ways_in, filtered.ravel(), filtered.shape[-1]
     at_end = jnp.clip(lengths - 1, 0, len(filtered) - 1)
-    final = paths.pick(by_way, filtered[at_end, rows].T, None if uniform is None else uniform[at_end, rows])
-    beliefs, states = filtered.ravel(), filtered.shape[-1]
+    final = paths.pick(semiring, filtered[at_end, rows], None if uniform is None else uniform[at_end, rows])
 
     def retreat(later: Array, step: tuple[Array, Array | None]) -> tuple[Array, Array]:
         (t, uniform), known = step, jnp.maximum(later, 0)
-        ways = lookup(sources, known).T
-        scores = by_way.times(
-            lookup(beliefs, (t * len(rows) + rows) * states + ways), lookup(weights, known).T
-        )
-        way = paths.pick(by_way, scores, uniform)
-        state = jnp.where(
-            later >= 0, lookup(sources.ravel(), known * len(ways) + jnp.minimum(way, len(ways) - 1)), final
-        )
-        state = jnp.where(t < lengths, state, -1)
+        ways = [lookup(column, known) for column in sources.T]
+        scores = [
+            semiring.times(lookup(beliefs, (t * len(rows) + rows) * states + way), lookup(column, known))
+            for way, column in zip(ways, weights.T, strict=True)
+        ]
+        if uniform is None:
+            best, state = scores[0], ways[0]
+            for score, way in zip(scores[1:], ways[1:], strict=True):
+                best, state = lax.select(score > best, score, best), lax.select(score > best, way, state)
+        else:
+            state = lax.select_n(
+                paths.pick(replace(semiring, rows_last=True), jnp.stack(scores), uniform), *ways
+            )
+        state = jnp.where(t < lengths, jnp.where(later >= 0, state, final), -1)
         return state, state
 
-    return _loop(retreat, following, (jnp.arange(len(filtered), dtype=jnp.int32), uniform), reverse=True)[1]
+    return _loop(retreat, following, (step_numbers(filtered), uniform), reverse=True)[1]

@@ -1,5 +1,6 @@
 """Drawing or choosing one state a step: forward from the chain, or backward from a sweep."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -98,12 +99,18 @@ def _draw_one(semiring: Semiring, scores: Array, uniform: Array) -> Int[Array, "
     return plain.largest(jnp.where(is_reached, _states(semiring, scores), 0))
 
 
+def pick(semiring: Semiring, scores: Array, uniform: Array | None) -> Int[Array, " rows"]:
+    """Return each row's best state, or a draw if given `uniform`."""
+    return _first_best(semiring, scores) if uniform is None else _draw_one(semiring, scores, uniform)
+
+
 def trace_back(
     moves: Moves,
     filtered: Array,
     lengths: Int[Array, " rows"],
     following: Int[Array, " rows"],
     uniform: Float[Array, "T rows"] | None = None,
+    scan: Callable[..., tuple[Array, Array]] = lax.scan,
 ) -> Int[Array, "T rows"]:
     """Pick each state from `filtered[t] * A[:, next state]`: the best one, or a draw if given `uniform`.
 
@@ -117,13 +124,12 @@ def trace_back(
         t, filtered, uniform = step
         into = moves.into(t, jnp.clip(later, 0, d - 1))
         scores = semiring.times(filtered, jnp.where(semiring.spread(later >= 0), into, semiring.one))
-        state = _first_best(semiring, scores) if uniform is None else _draw_one(semiring, scores, uniform)
-        state = jnp.where(t < lengths, state, -1)
+        state = jnp.where(t < lengths, pick(semiring, scores, uniform), -1)
         return state, state
 
     if semiring.fused and d <= _MOST_TO_TRACE:
         return _trace_by_kernel(moves, filtered.swapaxes(0, 1), lengths, following, uniform).T
-    return lax.scan(retreat, following, (step_numbers(filtered), filtered, uniform), reverse=True)[1]
+    return scan(retreat, following, (step_numbers(filtered), filtered, uniform), reverse=True)[1]
 
 
 def _trace_by_kernel(

@@ -83,6 +83,7 @@ class Semiring(ABC):
     rows_last: bool = False
     guarded: bool = False
     fused: bool = False  # Whether GPU kernels do the work. They have no derivative.
+    looped: bool = False  # Whether the CPU runs the recurrences as compiled loops. Nor have those.
     zero: ClassVar[float]
     one: ClassVar[float]
     # From this many states on, they fill the registers well enough, and a gather moves whole rows.
@@ -91,7 +92,7 @@ class Semiring(ABC):
     def laid_out(self, states: int, rows: int) -> Self:
         """Return this semiring in the layout that is faster for beliefs of this size."""
         is_wide = rows >= MANY_PATHS and states < self.many_states
-        return replace(self, rows_last=not self.fused and (states <= _FEW_STATES or is_wide))
+        return replace(self, rows_last=not (self.fused or self.looped) and (states <= _FEW_STATES or is_wide))
 
     @property
     def state_axis(self) -> int:

@@ -23,6 +23,7 @@ AddUp = Callable[[Array], Array]
 
 # A pass over a whole vector beats a gather if this share of it is used.
 _FILLED = 1 / 8
+_RADIX = 4
 _MOST_DIAGONALS, _MOST_HUBS, _MOST_WRITTEN_OUT = 24, 4, 4
 
 
@@ -103,10 +104,11 @@ class Product:
         names, counts = np.unique(keys[self._rest], return_counts=True)
         is_worthwhile = (counts >= max(_FILLED * size, 2)) | (len(names) <= _MOST_HUBS)
         for key in names[is_worthwhile][np.argsort(-counts[is_worthwhile], kind="stable")[:most]]:
-            is_on = keys[self._rest] == key
+            on = self._rest[keys[self._rest] == key]
+            on = on[np.unique(places[on], return_index=True)[1]]  # An entry may be listed more than once.
             entries = np.full(size, -1, np.int32)
-            entries[places[self._rest[is_on]]] = self._rest[is_on]
-            self._rest = self._rest[~is_on]
+            entries[places[on]] = on
+            self._rest = np.setdiff1d(self._rest, on, assume_unique=True)
             yield _Line(int(key), entries)
 
     @functools.cached_property
@@ -126,11 +128,22 @@ class Product:
             [(line.key, weigh(line.entries)) for line in lines]
             for lines in (self.diagonals, self.columns, self.rows)
         )
-        gather = self._gatherer(semiring, weigh)
+        gather, offsets = self._gatherer(semiring, weigh), [line.key for line in self.diagonals] or [0]
+        lowest, highest = min(offsets), max(offsets)
 
         def mix(values: Array) -> Array:
             times, shape = semiring.times, list(values.shape)
-            terms = [times(shifted(semiring, values, offset, size), each) for offset, each in diagonals]
+            terms = []
+            if diagonals:
+                # XLA would pad once for each diagonal, and compute the values again for those that need none.
+                padded = lax.optimization_barrier(shifted(semiring, values, highest, size + highest - lowest))
+                for offset, each in diagonals:
+                    terms.append(
+                        times(
+                            lax.slice_in_dim(padded, highest - offset, highest - offset + size, axis=axis),
+                            each,
+                        )
+                    )
             terms += [times(lax.slice_in_dim(values, at, at + 1, axis=axis), each) for at, each in rows]
             for target, each in columns:
                 total = semiring.spread(semiring.total(times(values, each)))
@@ -202,55 +215,69 @@ def _weigher(semiring: Semiring, weights: Array) -> Callable[[Index], Array]:
     return weigh
 
 
-class Closure:
-    """The plan for summing over all paths through a graph N with no cycle: (I + N)(I + N^2)(I + N^4)...
+class _Join(NamedTuple):
+    """The product of two sparse matrices: the pairs of their entries that join up, and how those add up."""
 
-    A chain of n states takes log2(n) products, where going state by state would take n in turn.
+    first: Index
+    second: Index
+    add: Product
+    sources: Index
+    targets: Index
+
+    @classmethod
+    def of(cls, left: tuple[Index, Index], right: tuple[Index, Index], size: int) -> "_Join":
+        order, sizes = np.argsort(right[0], kind="stable"), np.bincount(right[0], minlength=size)
+        onward = sizes[left[1]]
+        memory.require(64 * int(onward.sum()), "the routes through the silent states", "use fewer of them")
+        first = np.repeat(np.arange(len(onward)), onward)
+        ranks = np.arange(len(first)) - (np.cumsum(onward) - onward)[first]
+        second = order[(np.cumsum(sizes) - sizes)[left[1][first]] + ranks]
+        keys, into = np.unique(left[0][first].astype(np.int64) * size + right[1][second], return_inverse=True)
+        return cls(
+            first, second, Product(np.arange(len(into)), into, (len(into), len(keys))), *np.divmod(keys, size)
+        )
+
+    def weights(self, semiring: Semiring, left: Array, right: Array) -> Array:
+        routes = semiring.times(lookup(left, _constant(self.first)), lookup(right, _constant(self.second)))
+        return self.add.mixer(semiring, jnp.full_like(routes, semiring.one))(
+            semiring.arrange(routes[None])
+        ).ravel()
+
+
+class Closure:
+    """The plan for summing over all paths through a graph N with no cycle, in a few products.
+
+    The sum of all powers of N is (I + N + N^2 + N^3)(I + N^4 + N^8 + N^12)..., so a chain of n states takes
+    log4(n) products, where going state by state would take n in turn.
     """
 
     def __init__(self, sources: Index, targets: Index, size: int) -> None:
-        self.powers: list[Product] = []
-        # For each power, the pairs of its entries that join up, and the sum of those into the next one's.
-        self._joins: list[tuple[Index, Index, Product]] = []
+        self.size, self.factors = size, list[Product]()
+        # For each factor, the joins that give its higher powers, and then the first power of the next.
+        self._joins: list[list[_Join]] = []
         while len(sources):
-            self.powers.append(Product(sources, targets, (size, size)))
-            order, sizes = np.argsort(sources, kind="stable"), np.bincount(sources, minlength=size)
-            onward = sizes[targets]
-            memory.require(
-                64 * int(onward.sum()), "the routes through the silent states", "use fewer of them"
+            powers, joins = [(np.arange(size),) * 2, (sources, targets)], []
+            while len(powers) <= _RADIX and len((join := _Join.of(powers[-1], powers[1], size)).sources):
+                powers.append((join.sources, join.targets))
+                joins.append(join)
+            self._joins.append(joins)
+            self.factors.append(
+                Product(*map(np.concatenate, zip(*powers[:_RADIX], strict=True)), (size, size))
             )
-            first = np.repeat(np.arange(len(sources)), onward)
-            ranks = np.arange(len(first)) - (np.cumsum(onward) - onward)[first]
-            second = order[(np.cumsum(sizes) - sizes)[targets[first]] + ranks]
-            keys, into = np.unique(
-                sources[first].astype(np.int64) * size + targets[second], return_inverse=True
-            )
-            if len(keys):
-                self._joins.append(
-                    (first, second, Product(np.arange(len(into)), into, (len(into), len(keys))))
-                )
-            sources, targets = np.divmod(keys, size)
+            sources, targets = powers[_RADIX] if len(powers) > _RADIX else (sources[:0], targets[:0])
 
     def mixers(self, semiring: Semiring, weights: Array) -> tuple[Mixer, Mixer]:
         """Return the product by the closure, and that by its transpose."""
-        by_power = [weights]
-        for first, second, join in self._joins:
-            routes = semiring.times(
-                lookup(by_power[-1], _constant(first)), lookup(by_power[-1], _constant(second))
-            )
-            joined = join.mixer(semiring, jnp.full_like(routes, semiring.one))(semiring.arrange(routes[None]))
-            by_power.append(lax.optimization_barrier(joined.ravel()))
+        onward, back = [], []
+        for factor, joins in zip(self.factors, self._joins, strict=True):
+            powers = [jnp.full(self.size, semiring.one, weights.dtype), weights]
+            for join in joins:
+                powers.append(join.weights(semiring, powers[-1], weights))
+            own, weights = jnp.concatenate(powers[:_RADIX]), powers[-1]
+            onward.append(factor.mixer(semiring, own))
+            back.append(factor.transposed.mixer(semiring, own))
 
-        def through(powers: list[Product]) -> Mixer:
-            stages = [power.mixer(semiring, each) for power, each in zip(powers, by_power, strict=False)]
+        def through(stages: list[Mixer]) -> Mixer:
+            return lambda values: functools.reduce(lambda values, stage: stage(values), stages, values)
 
-            def mix(values: Array) -> Array:
-                # Without the barriers XLA would fuse the stages, and compute each twice for the next.
-                for stage in stages:
-                    values = lax.optimization_barrier(values)
-                    values = sum_of(semiring, [values, stage(values)])
-                return lax.optimization_barrier(values)
-
-            return mix
-
-        return through(self.powers), through([power.transposed for power in self.powers])
+        return through(onward), through(back)

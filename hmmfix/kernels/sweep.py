@@ -79,7 +79,7 @@ class Swept(NamedTuple):
     kept: PyTree
 
 
-class _Flushed(NamedTuple):
+class Flushed(NamedTuple):
     """An upper bound on the belief that underflow has dropped, and its peak, in units of sqrt(tiny)."""
 
     bound: Array
@@ -93,11 +93,11 @@ class _Flushed(NamedTuple):
     def each_product(semiring: Scaled, states: int) -> float:
         return 4 * states * semiring.tiny**0.5
 
-    def advance(self, semiring: Scaled, likelihood: Array, evidence: Array, mix: Mixer) -> "_Flushed":
+    def advance(self, semiring: Scaled, likelihood: Array, evidence: Array, mix: Mixer) -> "Flushed":
         # What was dropped evolves like the belief itself, and each product may drop a little more.
         fresh = self.each_product(semiring, likelihood.shape[semiring.state_axis])
         filtered = (self.bound * likelihood + fresh) / evidence
-        return _Flushed(mix(filtered) + fresh, jnp.maximum(self.peak, filtered))
+        return Flushed(mix(filtered) + fresh, jnp.maximum(self.peak, filtered))
 
     def is_harmless(self, semiring: Scaled, end: Array, negligible: float) -> Bool[Array, " rows"]:
         rounding, unit = float(np.finfo(semiring.dtype).eps), semiring.tiny**0.5
@@ -105,11 +105,11 @@ class _Flushed(NamedTuple):
         return at_end & (semiring.total(self.peak) <= rounding / unit)
 
 
-def _guard(semiring: Semiring) -> Scaled | None:
+def guard_of(semiring: Semiring) -> Scaled | None:
     return semiring if isinstance(semiring, Scaled) and semiring.guarded else None
 
 
-def _log_of(semiring: Semiring, p: Array, evidence: Evidence, active: Array) -> Array:
+def log_term(semiring: Semiring, p: Array, evidence: Evidence, active: Array) -> Array:
     """Return a step's term of the log-likelihood, from the total `p` of the belief times the evidence."""
     log_p = semiring.to_log(p).astype(jnp.float64) + evidence.log_scale
     # A gap has probability exactly 1, but the best path through it still pays for its transitions.
@@ -131,7 +131,7 @@ def sweep(
     of them are right in relative terms, as they must be if later evidence is to revive a state.
     """
     swept, flushed = (_by_kernel if chain.is_fused else _by_scan)(chain, start, obs, lengths, keep, resumable)
-    if not (guard := _guard(chain.semiring)):
+    if not (guard := guard_of(chain.semiring)):
         return swept
     harmless = flushed.is_harmless(guard, swept.predicted, 0.0 if resumable else guard.negligible)
     return swept._replace(log_likelihood=jnp.where(harmless, swept.log_likelihood, jnp.nan))
@@ -140,7 +140,7 @@ def sweep(
 def _by_scan(
     chain: Chain, start: Array, obs: Array, lengths: Array, keep: Keep, resumable: bool
 ) -> tuple[Swept, PyTree]:
-    semiring, guard = chain.semiring, _guard(chain.semiring)
+    semiring, guard = chain.semiring, guard_of(chain.semiring)
 
     def advance(carry: PyTree, step: tuple[Array, Array]) -> PyTree:
         (total, before), (t, x) = carry, step
@@ -151,7 +151,7 @@ def _by_scan(
         p = semiring.total(joint)
         filtered = semiring.divide(joint, semiring.spread(p))
         predicted = mix(filtered)
-        log_p = _log_of(semiring, p, evidence, t < lengths)
+        log_p = log_term(semiring, p, evidence, t < lengths)
         if guard:
             # Past the end of such a sequence no belief may be left, which is no cause for doubt.
             p = p if chain.moves.end is None else jnp.where(t < lengths, p, jnp.inf)
@@ -163,7 +163,7 @@ def _by_scan(
             after = jax.tree.map(lambda new, old: jnp.where(active, new, old), after, before)
         return (total + log_p, after), keep(FilterStep(filtered, predicted, log_p, t < lengths))
 
-    unharmed = _Flushed(*[jnp.full_like(start, _Flushed.at_start(guard))] * 2) if guard else None
+    unharmed = Flushed(*[jnp.full_like(start, Flushed.at_start(guard))] * 2) if guard else None
     carry: PyTree = (jnp.zeros(len(lengths), jnp.float64), (start, unharmed, start if resumable else None))
     (total, (end, flushed, last)), kept = lax.scan(advance, carry, (step_numbers(obs), obs))
     return Swept(total, end, last, kept), flushed
@@ -211,7 +211,12 @@ def _is_kept(keep: Keep, beliefs: Array) -> list[bool]:
 def _by_kernel(
     chain: Chain, start: Array, obs: Array, lengths: Array, keep: Keep, resumable: bool
 ) -> tuple[Swept, PyTree]:
-    semiring, guard, (steps, rows), d = chain.semiring, _guard(chain.semiring), obs.shape[:2], start.shape[1]
+    semiring, guard, (steps, rows), d = (
+        chain.semiring,
+        guard_of(chain.semiring),
+        obs.shape[:2],
+        start.shape[1],
+    )
     scored, is_kept, is_single = Scored.of(chain, obs), _is_kept(keep, start), start.dtype == np.float32
     layout = fused.Layout.of(
         semiring, d, rows, scored.form, scored.entries, "heavy" if guard or resumable else "light"
@@ -229,8 +234,8 @@ def _by_kernel(
         K=layout,
         LEAST=semiring.least_evidence if isinstance(semiring, Scaled) and not guard else 0.0,
         COARSE=COARSE_LOG_DENSITY if is_single else np.inf,
-        BOUND=_Flushed.at_start(guard) if guard else 0.0,
-        FRESH=_Flushed.each_product(guard, d) if guard else 0.0,
+        BOUND=Flushed.at_start(guard) if guard else 0.0,
+        FRESH=Flushed.each_product(guard, d) if guard else 0.0,
         RESUMABLE=resumable,
         **dict(zip(("FILTERED", "PREDICTED", "TERMS"), is_kept, strict=True)),
     )
@@ -243,4 +248,4 @@ def _by_kernel(
     # The arrays keep the rows first in memory, so a verb that swaps the axes back moves nothing.
     kept = jax.vmap(keep, 1, 1)(FilterStep(filtered, predicted, terms, None))
     kept = jax.tree.map(lambda array: array.swapaxes(0, 1), kept)
-    return Swept(total, end, last if resumable else None, kept), _Flushed(bound, peak) if guard else None
+    return Swept(total, end, last if resumable else None, kept), Flushed(bound, peak) if guard else None

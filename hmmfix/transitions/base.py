@@ -59,6 +59,14 @@ class Transition(Part):
         return self.num_states
 
     @property
+    def step_width(self) -> int | None:
+        """The most numbers a row that a step sums at once, if its moves are constant and plain arithmetic.
+
+        The CPU can then compile its steps as one loop.
+        """
+        return None
+
+    @property
     def has_end(self) -> bool:
         """Whether sequences end by chance, so that the moves out of a state sum to less than 1."""
         return False
@@ -103,6 +111,10 @@ class Transition(Part):
     def stand_in(self, model: "HMM", batch: Batch, verb: "Verb", inputs: Inputs) -> StandIn | None:
         """Return a cheaper way to run this verb on this batch, if `model`, which holds `self`, has one."""
         return None
+
+    def knowing_zeros(self, is_zero: PyTree) -> Self:
+        """Take note of the unconstrained coordinates that stand for 0, which traced values cannot show."""
+        return self
 
     def by_state(self, probabilities: AnyArray, axis: int = -1) -> AnyArray:
         """Sum the probabilities of sub-states, along a negative `axis`, to those of the user's states."""
@@ -183,6 +195,13 @@ class Transition(Part):
     def counts_by_row(self, moves: Moves, posterior: backward.Posterior) -> Float[Array, "rows d d"]:
         """Return `move_counts` for each row apart."""
         return backward.transition_counts(moves, posterior, None)
+
+    def sums_by_row(self, moves: Moves, posterior: backward.Posterior) -> Array:
+        """Return `counts_by_row` in any smaller form that adds up, and that `counts_of` lays out."""
+        return self.counts_by_row(moves, posterior)
+
+    def counts_of(self, sums: Array) -> Float[Array, "rows d d"]:
+        return sums
 
     def pairs(self, moves: Moves, posterior: backward.Posterior) -> Float[Array, "T rows d d"]:
         """Return the probability of each move after each step."""

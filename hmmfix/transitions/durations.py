@@ -51,7 +51,6 @@ class _AgeMoves(Moves):
             semiring.arrange(jnp.asarray(each)[None])
             for each in (*laid_out, jnp.where(is_oldest, stay, semiring.zero), age == 0)
         )
-        self._jump, self._jump_back = semiring.mixer(jumps), semiring.mixer(jumps.T)
 
     def _by_age(self, values: Array) -> Array:
         """Split the state axis into the states and, where that axis was, their ages."""
@@ -64,19 +63,27 @@ class _AgeMoves(Moves):
     def newly(self, values: Array) -> Array:
         return lax.index_in_dim(self._by_age(values), 0, self.semiring.state_axis, keepdims=False)
 
+    def _jumped(self, values: Array, jumps: Float[Array, "to from"]) -> Array:
+        # Written out, since a compiled loop cannot call the library that multiplies matrices.
+        semiring = self.semiring
+        weights = jumps[..., None] if semiring.rows_last else jumps
+        return semiring.total(semiring.times(jnp.expand_dims(values, semiring.state_axis - 1), weights))
+
     def _for_each_age(self, values: Array) -> Array:
         return values.repeat(self.ages, self.semiring.state_axis)
 
     def forward(self, t: StepNumber, beliefs: Array) -> Array:
         semiring = self.semiring
         older = shifted(semiring, semiring.times(beliefs, self.grow), 1, self.size)
-        moved = jnp.where(self.is_new, self._for_each_age(self._jump(self.leaving(beliefs))), older)
+        moved = jnp.where(
+            self.is_new, self._for_each_age(self._jumped(self.leaving(beliefs), self.jumps.T)), older
+        )
         return sum_of(semiring, [moved, semiring.times(beliefs, self.linger)])
 
     def outcomes(self, values: Array) -> tuple[Array, Array]:
         """Return `A @ values` in two parts: by leaving, and by staying."""
         semiring, times = self.semiring, self.semiring.times
-        by_leaving = times(self._for_each_age(self._jump_back(self.newly(values))), self.leave)
+        by_leaving = times(self._for_each_age(self._jumped(self.newly(values), self.jumps)), self.leave)
         by_growing = times(shifted(semiring, values, -1, self.size), self.grow)
         # One of the two is always zero.
         return by_leaving, jnp.maximum(by_growing, times(values, self.linger))
@@ -142,6 +149,10 @@ class SemiMarkov(Transition):
     @property
     def num_substates(self) -> int:
         return self.num_states * self.num_ages
+
+    @property
+    def step_width(self) -> int:
+        return max(self.num_substates, self.num_states**2)
 
     @property
     def jumps(self) -> Float[Array, "d d"]:

@@ -98,6 +98,14 @@ class Graph:
         )
 
     @cached_property
+    def step_width(self) -> int:
+        products = [product for _, product in self.blocks.values()] + (
+            self.closure.factors if self.silent else []
+        )
+        tables = [table for product in products for table in product.tables + product.transposed.tables]
+        return max(self.states, self.silent, *(entries.size for _, entries in tables))
+
+    @cached_property
     def goes_one_way(self) -> bool:
         steps = (self.targets - self.sources)[self.slots]
         return self.states > 1 and not self.silent and bool(steps.min() >= 0 or steps.max() <= 0)
@@ -203,6 +211,10 @@ class OnGraph(Transition):
     def has_end(self) -> bool:
         return self.graph.has_end
 
+    @property
+    def step_width(self) -> int:
+        return self.graph.step_width
+
     def _each_table(self, function: Callable[..., PyTree], *others: PyTree) -> PyTree:
         return jax.tree.map(function, self._probs, *others, is_leaf=_is_table)
 
@@ -279,10 +291,16 @@ class OnGraph(Transition):
     def statistics(self, moves: GraphMoves, posterior: Posterior, weights: Array) -> PyTree:  # type: ignore[override]
         return self._like_tables(moves.counts(posterior, lambda pairs: einsum("tni,n->i", pairs, weights)))
 
-    def counts_by_row(self, moves: GraphMoves, posterior: Posterior) -> Array:  # type: ignore[override]
+    def sums_by_row(self, moves: GraphMoves, posterior: Posterior) -> Array:  # type: ignore[override]
         if self.graph.silent:
             return super().counts_by_row(_as_matrix(moves), posterior)
-        return self._spread(moves.counts(posterior, lambda pairs: pairs.sum(0, dtype=jnp.float64)))
+        return moves.counts(posterior, lambda pairs: pairs.sum(0, dtype=jnp.float64))
+
+    def counts_of(self, sums: Array) -> Array:
+        return sums if self.graph.silent else self._spread(sums)
+
+    def counts_by_row(self, moves: GraphMoves, posterior: Posterior) -> Array:  # type: ignore[override]
+        return self.counts_of(self.sums_by_row(moves, posterior))
 
     def pairs(self, moves: Moves, posterior: Posterior) -> Array:
         return super().pairs(_as_matrix(moves), posterior)

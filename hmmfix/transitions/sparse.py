@@ -54,7 +54,7 @@ class Sparse(OnGraph):
         """Pick the entries on a graph out of a dense matrix, which may be traced."""
         xp = jax.numpy if isinstance(matrix.values, jax.core.Tracer) else np
         picked = (xp.asarray(array)[graph.sources, graph.targets] * (graph.targets >= 0) for array in matrix)
-        tables = zip(*(map(parameters.store, graph.in_tables(array)) for array in picked), strict=True)
+        tables = zip(*(graph.in_tables(array) for array in picked), strict=True)
         return cls.assemble(graph=graph, _probs=tuple(Probabilities(*table) for table in tables))
 
     @property
