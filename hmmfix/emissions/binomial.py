@@ -37,7 +37,7 @@ class Binomial(Multinomial):
         if (trial := Bernoulli(probs)).event_shape:
             raise ValueError(f"probs must have shape [states], not {trial.probs.shape}")
         self.paired = trials is None if paired is None else bool(paired)
-        if np.ndim(trials) or (trials is None and not self.paired):
+        if (trials is None and not self.paired) or (trials is not None and np.ndim(trials)):
             raise ValueError(f"a binomial needs its number of trials: {_TWO_WAYS}")
         self._probs = _swapped(trial.table)
         self.trials = None if trials is None else parameters.require_whole("trials", trials, 1)

@@ -39,7 +39,7 @@ class ZeroInflated(Emission):
                 "ZeroInflated takes a family of single counts or positive numbers, such as Gamma"
             )
         with backend.eagerly():
-            if not (family.is_discrete or family.invalid(np.zeros(1))[0]):
+            if not (family.is_discrete or family.invalid(jnp.asarray([0.0]))[0]):
                 raise ValueError(
                     f"ZeroInflated takes counts or positive numbers, not {type(family).__name__}"
                 )
@@ -143,7 +143,9 @@ class ZeroInflated(Emission):
     ) -> Self:
         """Fit the family to the other values, and give it a few of the zeros if it can have them."""
         is_zero = x == 0
-        stand_in = 0 if family.is_discrete else family.example if is_zero.all() else np.median(x[~is_zero])
+        stand_in = (
+            0 if family.is_discrete else (family.example or 1) if is_zero.all() else np.median(x[~is_zero])
+        )
         share = np.where(is_zero, 0.2 if family.is_discrete else 1e-9, 1)
         fitted = family.from_weights(np.where(is_zero, stand_in, x), weights * share[:, None], **options)
         # EM never leaves a probability of 0 or 1.

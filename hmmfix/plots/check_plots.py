@@ -131,7 +131,7 @@ def plot_laws(
     down = -(-len(labels) // across)
     figure, axes = new_figure(down, across, (3 + 3.5 * across, 3.8 * down), squeeze=False)
     for column, axis in enumerate(axes.flat):
-        at = np.flatnonzero(is_usable & ~np.isnan(steps[:, column])) if column < len(labels) else []
+        at = np.flatnonzero(is_usable & ~np.isnan(steps[:, column]) if column < len(labels) else [])
         if len(at):
             axis.set_xlabel(labels[column])
             _draw_laws(axis, model, column, steps[at], weights[at])
