@@ -52,6 +52,12 @@ def main() -> None:
         seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
         loss = -hf.log_likelihood(model, held_out) / len(held_out)
         show(f"cloned, {states:,} states", loss, f", {seconds:.0f} s, peak {peak:.1f} GB, {model.dynamics}")
+        if not given.words:
+            known, drawn = (
+                "".join(alphabet.decode(np.asarray(x))) for x in (training, hf.sample(0, model, 20_000)[1])
+            )
+            share = hf.probes.spelling(drawn, hf.probes.vocabulary_of(known)).misspelled_share
+            print(f"{'':24} {share:.1%} of the words in 20,000 drawn characters are misspelled", flush=True)
         if given.save:
             hf.save(given.save / f"{given.book.stem}-{states}.safetensors", model)
     for order, loss in kneser_ney_losses(training, held_out, len(alphabet), 4 if given.words else 8).items():

@@ -56,7 +56,9 @@ class Text:
         sizes, clusters = design.clones.sizes[:-MARKS], design.symbols
         kept, block_of = np.unique(design.block_of[:-MARKS, :-MARKS], return_inverse=True)
         leaving = _normalised(leave[group, :-MARKS, slot])
-        dynamics = Cloned(sizes, leaving, blocks[kept], block_of.reshape(len(sizes), -1))
+        within = blocks[kept]
+        within /= within.sum(2, keepdims=True, dtype=np.float64).astype(np.float32)
+        dynamics = Cloned(sizes, leaving, within, block_of.reshape(len(sizes), -1))
         initial = _normalised(leave[-1, group, 0] * blocks[design.block_of[-1, group], 0, slot])
         shares = _normalised(emit[clusters.members[group], slot[:, None]] * clusters.is_filled[group])
         return HMM(initial, dynamics, Clustered(sizes, clusters.group[:-MARKS], shares, self.alphabet))
