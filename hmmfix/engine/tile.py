@@ -17,9 +17,8 @@ from hmmfix.compiling import Effort
 from hmmfix.data.arrays import AnyArray
 from hmmfix.emissions import Emission
 from hmmfix.kernels import fused, loops
-from hmmfix.kernels.forms import Table
 from hmmfix.kernels.semirings import COARSE_LOG_DENSITY, Scaled, Semiring
-from hmmfix.kernels.sweep import Chain, Evidence, Keep, Swept, sweep, symbol_rows
+from hmmfix.kernels.sweep import Chain, Evidence, Keep, Swept, sweep
 from hmmfix.model import HMM
 from hmmfix.sizes import pad_axes
 
@@ -90,6 +89,11 @@ class Verb:
     path: ClassVar[Literal["best", "drawn", None]] = None  # The path of states that it traces back.
     has_totals: ClassVar[bool] = False  # Whether it returns sums over its rows.
     continues: ClassVar[bool] = False  # Whether later calls start from its final beliefs.
+
+    @property
+    def by_state(self) -> Literal["nothing", "beliefs", "any"]:
+        """What it needs of every state at each step. Unless "any", it may run on the live states alone."""
+        return "any"
 
     @property
     def is_exact(self) -> bool:
@@ -169,8 +173,8 @@ class Tile:
     def _evidence(self) -> Callable[[Array], Evidence]:
         semiring, emission = self.semiring, self.model.emission
         if (symbols := emission.as_categorical()) is not None:
-            table = symbol_rows(semiring, Table(symbols.table))
-            return lambda x: Evidence(semiring.rows(table, x + 1), 0.0, emission.observed(x))
+            likelihoods = symbols.likelihoods(semiring)
+            return lambda x: Evidence(likelihoods(x), 0.0, emission.observed(x))
         score = emission.scorer()
 
         def evidence(x: Array) -> Evidence:

@@ -24,8 +24,16 @@ _NARROW_OUTPUT = 8
 _WORTH_REPLAYING = 12
 
 
+class _OnLiveStates(Verb):
+    """A verb that a transition's stand-in may run."""
+
+    @property
+    def by_state(self) -> Literal["nothing", "beliefs", "any"]:
+        return "nothing"
+
+
 @dataclass(frozen=True)
-class Score(Verb):
+class Score(_OnLiveStates):
     """Only the log-likelihood."""
 
     def run(self, tile: Tile) -> Result:
@@ -33,7 +41,7 @@ class Score(Verb):
 
 
 @dataclass(frozen=True)
-class ScoreSteps(Verb):
+class ScoreSteps(_OnLiveStates):
     name = "the log-likelihood by step"
     recursion = Recursion.ONLINE
 
@@ -46,7 +54,7 @@ class ScoreSteps(Verb):
 
 
 @dataclass(frozen=True)
-class Continue(Verb):
+class Continue(_OnLiveStates):
     """The log-likelihood, and final beliefs from which more observations can be taken."""
 
     continues = True
@@ -67,6 +75,10 @@ class Filter(Verb):
     recursion = Recursion.ONLINE
     with_predicted: bool = False  # For a chain in which those do not follow from the user's states.
 
+    @property
+    def by_state(self) -> Literal["beliefs", "any"]:
+        return "any" if self.with_predicted else "beliefs"
+
     def run(self, tile: Tile) -> Result:
         def keep(step: FilterStep) -> PyTree:
             beliefs = (step.filtered, step.predicted) if self.with_predicted else step.filtered
@@ -82,12 +94,23 @@ class Filter(Verb):
         return model.num_states * (1 + self.with_predicted)
 
 
+def _by_next_symbols(tile: Tile, keep: Callable[[Array], PyTree]) -> tuple[Swept, PyTree]:
+    """Sweep, and then stack what `keep` picks from the law that the moves give of each next symbol."""
+    swept, next_symbols = tile.sweep(lambda step: step.filtered), tile.chain.moves.next_symbols
+    assert next_symbols is not None
+    steps = (step_numbers(tile.obs), tile.probabilities(swept.kept))
+    return swept, lax.map(lambda step: keep(next_symbols(*step).astype(tile.dtype)), steps)
+
+
 @dataclass(frozen=True)
-class Predict(Verb):
+class Predict(_OnLiveStates):
     name = "the array of next-symbol probabilities"
     recursion = Recursion.ONLINE
 
     def run(self, tile: Tile) -> Result:
+        if tile.chain.moves.next_symbols:
+            swept, laws = _by_next_symbols(tile, lambda law: law)
+            return tile.result(swept, by_step=tile.by_step(laws))
         probs = tile.model.require_symbols("predict").probs.astype(tile.dtype)
         # The narrower of the beliefs and the symbols' probabilities is what gets transposed.
         is_early = probs.shape[1] <= max(len(probs), _NARROW_OUTPUT)
@@ -108,21 +131,24 @@ class Predict(Verb):
 
 
 @dataclass(frozen=True)
-class PredictTop(Verb):
+class PredictTop(_OnLiveStates):
     name = "the array of likeliest next symbols"
     recursion = Recursion.ONLINE
     count: int
 
     def run(self, tile: Tile) -> Result:
-        probs = tile.model.require_symbols("predict_top").probs.astype(tile.dtype)
         plain = Scaled(tile.dtype, tile.semiring.rows_last)
-        emit = plain.mixer(probs)
+        if tile.chain.moves.next_symbols:
+            swept, kept = _by_next_symbols(tile, lambda law: top(plain, plain.arrange(law), self.count))
+        else:
+            emit = plain.mixer(tile.model.require_symbols("predict_top").probs.astype(tile.dtype))
 
-        def likeliest(step: FilterStep) -> tuple[Array, Array]:
-            return top(plain, emit(tile.by_state(step.predicted).astype(tile.dtype)), self.count)
+            def likeliest(step: FilterStep) -> tuple[Array, Array]:
+                return top(plain, emit(tile.by_state(step.predicted).astype(tile.dtype)), self.count)
 
-        swept = tile.sweep(likeliest, is_open=True)
-        probabilities, symbols = swept.kept
+            swept = tile.sweep(likeliest, is_open=True)
+            kept = swept.kept
+        probabilities, symbols = kept
         symbols = jnp.where(probabilities[..., :1] > 0, symbols, -1)
         return tile.result(swept, by_step=(tile.by_step(symbols, -1), tile.by_step(probabilities)))
 
@@ -233,6 +259,10 @@ class Smooth(Verb):
     counts: bool = False
     pairs: bool = False
 
+    @property
+    def by_state(self) -> Literal["beliefs", "any"]:
+        return "any" if self.counts or self.pairs else "beliefs"
+
     def run(self, tile: Tile) -> Result:
         dynamics = tile.model.dynamics
         if tile.semiring.looped:
@@ -277,7 +307,7 @@ class Smooth(Verb):
 
 
 @dataclass(frozen=True)
-class Expect(Verb):
+class Expect(_OnLiveStates):
     """Totals of the transition's and the emission's expected statistics, weighted by `by_row`."""
 
     recursion = Recursion.FORWARD_BACKWARD
@@ -348,7 +378,7 @@ def _as_uniform(words: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class DrawPath(Verb):
+class DrawPath(_OnLiveStates):
     """A path from the posterior, drawn with the two random 32-bit words a step in `by_step`."""
 
     name = "the array of paths"
