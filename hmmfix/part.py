@@ -152,7 +152,7 @@ class Part(Frozen):
 
     def estimates(self) -> dict[str, Estimate]:
         """Return what a summary lists, differentiably: by default, the parameters as they are stored."""
-        found = {}
+        found: dict[str, Estimate] = {}
         for name, value in self._by_name().items():
             if isinstance(value, Part):
                 found |= {f"{name}.{inner}": each for inner, each in value.estimates().items()}

@@ -78,7 +78,7 @@ class _Derivative(Function):
         def restricted(*moving: Array) -> list[Array]:
             given = iter(moving)
             merged = [next(given) if moves else leaf for leaf, moves in zip(leaves, moved, strict=True)]
-            return _reals(self.function.plainly(way, structure.unflatten(merged)))
+            return _reals(self.function.plainly(way, jax.tree.unflatten(structure, merged)))
 
         return restricted, [leaf for leaf, moves in zip(leaves, moved, strict=True) if moves]
 
@@ -109,7 +109,7 @@ class PullBack(_Derivative):
         def inner_product(moving: list[Array]) -> tuple[Array, Array]:
             pairs = [(a, b) for a, b in zip(function(*moving), cotangents, strict=True) if b is not None]
             total = sum(jnp.sum(jnp.where(jnp.isfinite(a), a, 0) * b, dtype=jnp.float64) for a, b in pairs)
-            return total, jnp.stack([(jnp.isnan(a) & (b != 0)).any() for a, b in pairs]).any()
+            return jnp.asarray(total), jnp.stack([(jnp.isnan(a) & (b != 0)).any() for a, b in pairs]).any()
 
         gradients, is_spoiled = jax.grad(inner_product, has_aux=True)(moving)
         return [jnp.where(is_spoiled, jnp.nan, gradient) for gradient in gradients]
@@ -135,10 +135,10 @@ def _call_with_tangents(function: Function, primals: tuple[PyTree], tangents: tu
     def push(leaves: list[Array], moving: Tangents) -> list[Array]:
         given = iter(moving)
         spread = [next(given) if moves else None for moves in moved]
-        return call(PushForward(function), (structure.unflatten(leaves), spread))
+        return call(PushForward(function), (jax.tree.unflatten(structure, leaves), spread))
 
     def pull(leaves: list[Array], cotangents: Tangents) -> list[Array]:
-        return call(function.pulled_back(moved), (structure.unflatten(leaves), cotangents))
+        return call(function.pulled_back(moved), (jax.tree.unflatten(structure, leaves), cotangents))
 
     moving = [each for each, moves in zip(changes, moved, strict=True) if moves]
     found = list(map(jnp.zeros_like, _reals(outputs)))

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
@@ -33,7 +34,7 @@ class Declared(Frozen):
         return guess
 
     def value(self) -> Array:
-        return self.constraint.from_real(self.free)
+        return self.constraint.from_real(jnp.asarray(self.free))
 
     def roles(self) -> np.ndarray:
         return np.full(self.free.shape, Role.FREE)
@@ -71,7 +72,7 @@ class Simplex(Declared):
 
     def roles(self) -> np.ndarray:
         roles = np.where(self.free > ZERO_LOGIT / 2, Role.FREE, Role.ZERO)
-        np.put_along_axis(roles, self.free.argmax(-1)[..., None], Role.REDUNDANT, -1)
+        np.put_along_axis(roles, np.asarray(self.free).argmax(-1)[..., None], Role.REDUNDANT, -1)
         return roles
 
 

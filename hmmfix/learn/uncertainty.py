@@ -96,7 +96,8 @@ class Uncertainty:
         ends = mapped[[kinds.index(each) for each in found.constraints], np.arange(len(ends))]
         numbers = np.column_stack([found.values, errors, ends]).tolist()
         rows = tuple(
-            Row(name, *row, note) for name, row, note in zip(found.names, numbers, found.notes, strict=True)
+            Row._make([name, *row, note])
+            for name, row, note in zip(found.names, numbers, found.notes, strict=True)
         )
         return Summary(rows, level, found.flat, factor)
 
@@ -203,7 +204,8 @@ class _Layout:
 def _listed(
     estimates: Callable[[PyTree], dict[str, Estimate]], subject: PyTree
 ) -> tuple[Array, Array, Array, _Layout]:
-    names, constraints, pieces = [], [], [jnp.zeros((3, 0))]
+    names: list[str] = []
+    constraints, pieces = [], [jnp.zeros((3, 0))]
     for name, estimate in estimates(subject).items():
         values = jnp.ravel(estimate.values).astype(jnp.float64)
         pieces.append(

@@ -1,7 +1,7 @@
 """A chain's last few states as one state, for emissions that depend on earlier states too."""
 
 import functools
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from hmmfix import parameters
-from hmmfix.data.arrays import AnyArray
 from hmmfix.kernels.backward import Posterior
 from hmmfix.kernels.moves import Moves, StepNumber
 from hmmfix.kernels.semirings import Semiring, einsum
@@ -21,6 +20,7 @@ from hmmfix.transitions.base import Transition
 from hmmfix.transitions.dense import Dense
 from hmmfix.transitions.mixing import Mixing
 
+A = TypeVar("A", Array, np.ndarray)
 MOST_HISTORIES = 4096
 
 
@@ -100,7 +100,7 @@ class Histories(Transition):
     def states(self) -> Int[np.ndarray, "histories lags+1"]:
         return np.indices([self.chain.num_states] * (self.lags + 1)).reshape(self.lags + 1, -1).T
 
-    def present(self, probabilities: AnyArray) -> AnyArray:
+    def present(self, probabilities: A) -> A:
         """Sum the probabilities of histories, on the last axis, to those of the chain's present state."""
         return probabilities.reshape(*probabilities.shape[:-1], self.chain.num_states, -1).sum(-1)
 
@@ -112,7 +112,7 @@ class Histories(Transition):
     def sets_initial(self) -> bool:  # type: ignore[override]
         return self.chain.sets_initial
 
-    def spread(self, matrix: AnyArray, zero: float = 0.0) -> AnyArray:
+    def spread(self, matrix: A, zero: float = 0.0) -> A:
         """Lay the chain's `[..., d, d]` matrix out as that of the histories."""
         d, index, now = self.chain.num_states, np.arange(self.num_states), self.states[:, 0]
         follows = np.expand_dims(
@@ -206,4 +206,5 @@ class Histories(Transition):
     @classmethod
     def from_layout(cls, layout: Layout) -> Self:
         require_keys(layout, "histories", ["parts", "lags"], [])
-        return cls(*layout["parts"][:1], layout["lags"])
+        (chain,) = layout["parts"]
+        return cls(chain, layout["lags"])
