@@ -52,7 +52,7 @@ class Stream:
             not emission.regressors.covariates
             and (table := emission.symbols_given(self.lags[None])) is not None
         ):
-            return self.predicted @ table[0]
+            return self.predicted @ np.asarray(table[0])
         return self.model.require_symbols("next_symbol").emitted(self.predicted)
 
     def update(self, chunk: Any, *, covariates: Any = None, transition_covariates: Any = None) -> "Stream":
