@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hmmfix as hf
+from hmmfix.dual import recent
 
 slow = pytest.mark.slow
 LETTERS = ([3, 1, 2], [0, 1, 2])
@@ -183,3 +184,14 @@ def test_bad_input_is_refused_by_name():
         hf.Cloned([3, 1, 2], moves.leaving, np.full((3, 3, 3, 3), 1 / 3))
     with pytest.raises(ValueError, match="leave none out"):
         hf.Clustered([1, 1, 1], [0, 2, 2])
+
+
+@slow
+def test_a_long_past_is_explained_from_its_end(monkeypatch):
+    cloned, dense = models(*WORDS)
+    obs = np.random.default_rng(0).integers(6, size=(2, 1001))
+    expected = hf.explain(dense, obs, 2, [1001, 300])
+    monkeypatch.setattr(recent, "_MANY_STATES", 1)
+    found = hf.explain(cloned, obs, 2, [1001, 300])
+    assert_alike(found, expected)
+    assert not found.contributions[0, :700].any()

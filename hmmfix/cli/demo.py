@@ -24,6 +24,7 @@ LETTERS = " abcdefghijklmnopqrstuvwxyz"
 _PROMPTS = ("the value of th", "a new objec", "when it is calle", "the functio")
 _STATES_LISTED = 8
 _FOR_TWO_STATES = 10_000
+_CLONED_STATES, _CHARACTERS_A_CLONE = 1024, 100
 
 
 def english() -> tuple[str, str]:
@@ -79,6 +80,7 @@ def demo(
 ) -> None:
     """Fit English that ships with Python, and show what the model learned."""
     import jax
+    import numpy as np
 
     import hmmfix as hf
 
@@ -93,30 +95,36 @@ def demo(
         model = hf.fit(training, states, method="stepwise", starts=1, polish=False, **options).model
         seconds = time.perf_counter() - start
         smallest = hf.fit(training[:_FOR_TWO_STATES], 2, starts=8, **options).model
-    own_loss = -hf.stream(model).update(held_out).log_likelihood / len(held_out)
-    losses = baseline_losses(training, held_out) | {"hmm": own_loss}
-    predictions = {prompt: _likeliest(model, prompt) for prompt in _PROMPTS}
+        start, clones = time.perf_counter(), min(_CLONED_STATES, len(training) // _CHARACTERS_A_CLONE)
+        cloned = hf.fit(training, clones, structure="cloned", **options).model
+        cloned_seconds = time.perf_counter() - start
+    losses = baseline_losses(training, held_out)
+    for name, fitted in (("hmm", model), ("cloned", cloned)):
+        losses[name] = -hf.log_likelihood(fitted, held_out) / len(held_out)
+    predictions = {prompt: _likeliest(cloned, prompt) for prompt in _PROMPTS}
     speed = _throughput(model, training)
     if as_json:
-        speeds = {"fit_seconds": seconds, "symbols_per_second": speed}
+        speeds = {"fit_seconds": seconds, "cloned_fit_seconds": cloned_seconds, "symbols_per_second": speed}
         print_json({"held_out_loss": losses, "predictions": predictions, **speeds})
         return
 
     print(f"\nLoss on {len(held_out):,} held-out characters, in nats each (lower is better)")
-    names = {"hmm": f"HMM, {counted(states, 'state')}"}
+    names = {"hmm": f"HMM, {counted(states, 'state')}", "cloned": f"cloned, {counted(clones, 'state')}"}
     print_rows((names.get(name, name), f"{loss:.3f}") for name, loss in losses.items())
     print("\nHow a model of only two states divides the letters, with no hint of what they are")
     print_states(smallest, ["letter"], top=7)
     print(f"\nWhat the busiest of the {states} learned (dwell is the mean length of a visit)")
     print_states(model, ["letter"], top=5, most=_STATES_LISTED)
-    print("\nThe likeliest next letters")
+    print("\nThe likeliest next letters, by the cloned model, in which each letter has many states")
     print_rows(
         [f"{prompt!r}", *(f"{visible(letter)} {p:.2f}" for letter, p in law.items())]
         for prompt, law in predictions.items()
     )
+    print("\nWhat it writes")
+    print(repr("".join(alphabet.decode(np.asarray(hf.sample(seed, cloned, 76).observations)))))
     print(f"\nSpeed on this {jax.default_backend().upper()}")
-    print(f"The fit took {seconds:.1f} s, compiling included.")
+    print(f"The fit took {seconds:.1f} s and the cloned one {cloned_seconds:.1f} s, compiling included.")
     print(f"Scoring with {counted(states, 'state')} runs at {speed / 1e6:.1f} million symbols a second.")
-    print("\nOne prediction, split exactly into what each past letter contributed")
+    print(f"\nOne prediction of the {states} states, split exactly into what each past letter contributed")
     print_explanation(explain_past(model, _PROMPTS[0]), 4)
     print("\nNow your own data: hmmfix fit FILE --states 2:6")

@@ -17,6 +17,7 @@ from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
 
 _WINDOWS = (128, 1024, 16384, 262144)
+_WINDOWS_OF_MANY_STATES = (256, 1024, 4096, 16384, 262144)  # A model of text remembers for longer.
 # Under this many steps in all, three calls cost more than one that explains everything.
 _WORTH_A_WINDOW = 4096
 _MANY_STATES, _GAPS_AT_ONCE = 1024, 32
@@ -63,9 +64,11 @@ def explain_group(model: HMM, group: Group, function: AnyArray) -> Result:
         Rows(group.values, group.lengths, by_row=Question(function)),
         group.values.shape[:2],
     )
-    is_costly = count * steps >= _WORTH_A_WINDOW or model.num_states >= _MANY_STATES
-    if is_costly and not is_traced((model, rows)):
-        for window in _WINDOWS:
-            if steps >= 4 * window and (found := _from_window(model, group, function, window)):
+    is_large = model.num_states >= _MANY_STATES
+    if (is_large or count * steps >= _WORTH_A_WINDOW) and not is_traced((model, rows)):
+        for window in _WINDOWS_OF_MANY_STATES if is_large else _WINDOWS:
+            if steps >= (2 if is_large else 4) * window and (
+                found := _from_window(model, group, function, window)
+            ):
                 return found
     return run_rows(Contributions(), model, rows, group)

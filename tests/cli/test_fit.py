@@ -204,5 +204,5 @@ def test_the_demo_reports_losses_on_text_that_it_did_not_train_on(hmmfix):
     pairs, singles = Counter(pairwise(training[:10_000])), Counter(training[: 10_000 - 1])
     terms = [(pairs[a, b] + 0.1) / (singles[a] + 2.7) for a, b in pairwise(held_out)]
     assert bigram == pytest.approx(-np.log(terms).mean(), abs=1e-3)
-    assert bigram < hmm < unigram
+    assert float(re.search(r"cloned, 100 states +(\S+)", out)[1]) < bigram < hmm < unigram
     assert "million symbols a second" in out and "baseline" in out

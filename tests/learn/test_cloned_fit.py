@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hmmfix as hf
+from hmmfix.kernels import grouped
 from hmmfix.learn import progress
 from hmmfix.learn.kneser_ney import KneserNey, _discounts, levels
 from hmmfix.learn.settings import Settings
@@ -130,3 +131,19 @@ def test_a_long_step_is_reported_while_it_runs(monkeypatch):
         while sum(call[1:] == (3, 10) for call in calls) < 3 and time.monotonic() < deadline:
             time.sleep(0.01)
     assert calls[-1][0].startswith("search (")
+
+
+def test_the_accelerators_products_equal_the_cpus(monkeypatch):
+    rng = np.random.default_rng(0)
+    rows, blocks, which = (
+        rng.random((30, 5), np.float32),
+        rng.random((4, 5, 5), np.float32),
+        rng.integers(4, size=30),
+    )
+    runs = jax.tree.map(jax.numpy.asarray, grouped.Runs.of(which))
+    for is_cpu, (transposed, spec) in itertools.product(
+        (True, False), enumerate(["ni,nij->nj", "nj,nij->ni"])
+    ):
+        monkeypatch.setattr(grouped, "on_cpu", lambda is_cpu=is_cpu: is_cpu)
+        found = grouped.products(jax.numpy.asarray(rows), jax.numpy.asarray(blocks), runs, bool(transposed))
+        np.testing.assert_allclose(found, np.einsum(spec, rows, blocks[which]), rtol=1e-5)
