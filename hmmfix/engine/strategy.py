@@ -32,6 +32,7 @@ _FORGETS = 4e-3
 _SHORT_PATH = 2048
 # On a GPU, a batch this wide gains too little from blocks to try them unless the chain forgets at this rate.
 _WIDE, _FORGETS_IN_A_RUN_UP = 512, 0.05
+_FILLS_A_GPU = 1 << 16  # Beliefs in a step.
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -88,15 +89,21 @@ class _Task(NamedTuple):
         if not dynamics.can_be_cut or self.verb.recursion is Recursion.UNCUT:
             return None
         d, by_kernel = dynamics.num_substates, plan.has_loops(self.model)
+        # Blocks would take a best path to float64, which costs a wide model on a GPU more than they save.
+        if self.verb.path == "best" and not (on_cpu() or by_kernel) and self.sequences * d >= _FILLS_A_GPU:
+            return None
         if (
             slow
             or self.verb.path == "best"
             or not (by_kernel and on_tensor_cores(Scaled(self.model.dtype), d))
         ):
             return plan.blocks(self.sequences, self.steps, d, slow, by_kernel)
-        is_wide = self.concrete and self.sequences >= _WIDE and self.is_short
-        if is_wide and not _mixing(self.model).forgets(_FORGETS_IN_A_RUN_UP, within=8):
-            return None
+        if self.sequences >= _WIDE and self.is_short:
+            if self.concrete and not _mixing(self.model).forgets(_FORGETS_IN_A_RUN_UP, within=8):
+                return None
+            # A trace would compile both ways, which pays only for the sweep of the most states.
+            if not self.concrete and (self.verb.looks_back or d <= 64):
+                return None
         return plan.tensor_blocks(self.sequences, self.steps, d)
 
     def scaled(self, dtype: np.dtype) -> Scaled:
@@ -127,7 +134,11 @@ def _fast_cuttings(task: _Task, is_single: bool) -> Iterator[plan.Blocks | None]
     """Yield short blocks, and no cutting unless the float64 sweep that comes later would do as well."""
     if blocks := task.may_forget and task.blocks(slow=False):
         yield blocks
-    if (is_single and (task.is_short or not blocks)) if task.concrete else not blocks:
+    if task.concrete:
+        is_uncut = is_single and (task.is_short or not blocks)
+    else:  # Float64 would leave the tensor cores, so there it is worth compiling both.
+        is_uncut = not blocks or (is_single and task.is_short and plan.has_loops(task.model))
+    if is_uncut:
         yield None
 
 

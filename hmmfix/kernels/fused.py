@@ -33,7 +33,7 @@ _MOST_TO_COUNT = 64
 # A product on the tensor cores has at least this many rows and columns,
 _LEAST_TILE = 16
 # and is fastest with four times the rows, if that leaves most of a large GPU a program to run.
-_MANY_ROWS = 4096
+_MANY_ROWS = 8192
 # An array that a kernel does not touch in this build.
 UNUSED: Like = ((1,), np.float32)
 

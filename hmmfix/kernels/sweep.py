@@ -203,7 +203,7 @@ def symbol_rows(semiring: Semiring, table: Table) -> Float[Array, "V+1 d"]:
 def _is_kept(keep: Keep, beliefs: Array) -> list[bool]:
     """Tell which of `filtered`, `predicted` and `log_likelihood` are read, so that no other is stored."""
     like = beliefs, beliefs, jnp.zeros(len(beliefs), jnp.float64)
-    jaxpr = jax.make_jaxpr(lambda *step: keep(FilterStep(*step, None)))(*like).jaxpr
+    jaxpr = jax.make_jaxpr(lambda *step: keep(FilterStep._make((*step, None))))(*like).jaxpr
     read = {id(name) for names in (jaxpr.outvars, *(line.invars for line in jaxpr.eqns)) for name in names}
     return [id(name) in read for name in jaxpr.invars]
 
@@ -239,13 +239,14 @@ def _by_kernel(
         RESUMABLE=resumable,
         **dict(zip(("FILTERED", "PREDICTED", "TERMS"), is_kept, strict=True)),
     )
-    filtered, predicted, terms = (
-        array if wanted else jnp.zeros(*like)
-        for array, wanted, like in zip(stored, is_kept, by_step, strict=True)
-    )
     if scored.log_scale is not None:
-        total, terms = total + scored.log_scale.sum(1), terms + scored.log_scale
+        total, stored[2] = total + scored.log_scale.sum(1), stored[2] + scored.log_scale
+    step = [
+        array if wanted else unread
+        for array, wanted, unread in zip(stored, is_kept, (start, start, total), strict=True)
+    ]
+    axes = tuple(1 if wanted else None for wanted in is_kept)
     # The arrays keep the rows first in memory, so a verb that swaps the axes back moves nothing.
-    kept = jax.vmap(keep, 1, 1)(FilterStep(filtered, predicted, terms, None))
+    kept = jax.vmap(lambda *step: keep(FilterStep._make((*step, None))), axes, 1, axis_size=steps)(*step)
     kept = jax.tree.map(lambda array: array.swapaxes(0, 1), kept)
     return Swept(total, end, last if resumable else None, kept), Flushed(bound, peak) if guard else None
