@@ -5,6 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+# Up to this many steps, float32 keeps the accuracy promise however slowly the chain forgets.
+SHORT = 1024
+
 
 def round_up(size: int, steps_per_doubling: int = 1) -> int:
     """Round up to a grid with this many (1, 2 or 4) sizes between one power of two and the next."""

@@ -10,7 +10,7 @@ import numpy as np
 from hmmfix.backend import on_cpu
 from hmmfix.data.arrays import as_one_row, namespace, only_row, stack
 from hmmfix.pytree import is_traced
-from hmmfix.sizes import round_up
+from hmmfix.sizes import SHORT, round_up
 
 # Padding this many numbers of belief costs less than compiling for one more length.
 _CHEAP_PADDING = 1 << 24
@@ -111,9 +111,9 @@ def grouped(sequences: list[Any], lengths: np.ndarray, states: int) -> list[Grou
         is_cheap = len(order) * longest * max(states, 8) < _CHEAP_PADDING and len(order) * longest < 16 * int(
             lengths[order].sum()
         )
-        count = (
-            len(order) if is_cheap else max(1, np.count_nonzero(lengths[order] > round_up(longest, 4) // 2))
-        )
+        # Short sequences stay apart from long ones, which may need wider arithmetic.
+        too_short = max(round_up(longest, 4) // 2, SHORT if longest > SHORT else 0)
+        count = len(order) if is_cheap else max(1, np.count_nonzero(lengths[order] > too_short))
         index, order = order[:count], order[count:]
         groups.append(Group(stack([sequences[i] for i in index.tolist()], longest), lengths[index], index))
     return groups

@@ -28,6 +28,7 @@ _LARGEST_TILE_BYTES = 256 << 20
 _SHARE_OF_DEVICE, _DEVICE_BYTES = 4, 16 << 30
 _WORTH_A_THREAD = 1 << 19
 _MOST_TO_TRANSFER = 24
+_SKIPPED_PADDING = 1440  # It has many divisors, for runs of steps of the best length.
 
 
 def fuse(semiring: A, model: HMM) -> A:
@@ -71,7 +72,9 @@ def work(job: Job, model: HMM) -> Work:
         if fused.has_loops(job.semiring, d):
             # What a scan would work on a step at a time is held for all steps at once.
             width += d * (stored > 0) + (0 if _has_form(model) else (2 + columns) * d)
-        most_rows = loops.most_rows(model.dynamics.step_width) if job.semiring.looped else None
+        most_rows = (
+            loops.most_rows(model.dynamics.step_width, job.semiring.dtype) if job.semiring.looped else None
+        )
         return Work(model.dynamics.num_substates, width * np.dtype(job.semiring.dtype).itemsize, most_rows)
 
     return model.memo(job, measure)
@@ -104,6 +107,9 @@ def _stagger(size: int) -> int:
 @functools.lru_cache(maxsize=4096)
 def _host_tile(work: Work, rows: int, steps: int) -> tuple[int, int]:
     steps = padded_length(steps, rows, work.states)
+    if work.most_rows and work.states >= 32 * work.stored_bytes:
+        # A loop stops with its longest row, so one program can score short sequences of any length.
+        steps = max(steps, _SKIPPED_PADDING)
     rows = tile_rows(work, rows, steps, THREADS)
     is_large = rows * steps * work.states >= 1 << 18
     rows = round_up(rows, 4 if is_large else 1)

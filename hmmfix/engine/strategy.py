@@ -22,11 +22,11 @@ from hmmfix.kernels.fused import MOST_STATES, on_tensor_cores
 from hmmfix.kernels.semirings import LogSum, MaxPlus, Scaled, Semiring
 from hmmfix.model import HMM
 from hmmfix.pytree import is_traced
+from hmmfix.sizes import SHORT
 from hmmfix.transitions.mixing import Mixing
 
 # Rounding errors pile up for as long as the chain remembers. Float32 keeps the accuracy promise if the
-# sequence is this short, or if the chain forgets this share of its past at each step.
-_SHORT = 1024
+# sequence is `SHORT`, or if the chain forgets this share of its past at each step.
 _FORGETS = 4e-3
 # A best path can lose a rounding error at every step, however quickly the chain forgets.
 _SHORT_PATH = 2048
@@ -75,7 +75,7 @@ class _Task(NamedTuple):
 
     @property
     def is_short(self) -> bool:
-        return self.steps <= _SHORT and not self.verb.continues
+        return self.steps <= SHORT and not self.verb.continues
 
     @property
     def may_forget(self) -> bool:
@@ -196,10 +196,10 @@ def is_settled(result: Result) -> bool:
 def solve(executor: Executor, verb: Verb, model: HMM, rows: Rows) -> Result:
     """Run a verb so that every row's answer keeps the accuracy promise. Exact verbs need x64 to be on."""
     (count, steps), concrete = rows.values.shape[:2], executor.xp is np
-    if concrete and steps <= _SHORT:
+    if concrete and steps <= SHORT:
         # Cached: for short sequences the strategies do not depend on the shape, and listing them would
         # dominate a small call.
-        ways = model.memo(verb, lambda: strategies(verb, model, 1, _SHORT, True))
+        ways = model.memo(verb, lambda: strategies(verb, model, 1, SHORT, True))
     else:
         ways = strategies(verb, model, count, steps, concrete)
     result: PyTree = None

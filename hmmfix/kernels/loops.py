@@ -89,9 +89,11 @@ def suits(rows: int, width: int | None) -> bool:
     return width is not None and rows * width <= MOST_NUMBERS and (rows < MANY_PATHS or width >= _WIDE)
 
 
-def most_rows(width: int | None) -> int | None:
+def most_rows(width: int | None, dtype: np.dtype) -> int | None:
     """Return how many rows a tile should have at most, unless a wide tile with no loop is the faster."""
-    return round_up(MOST_NUMBERS // width + 1) // 2 if width and width >= _WIDE else None
+    if not width or width < _WIDE:
+        return None
+    return max(round_up(4 * MOST_NUMBERS // (width * np.dtype(dtype).itemsize) + 1) // 2, 1)
 
 
 def in_runs(beliefs: Array, by_step: PyTree) -> PyTree:
@@ -219,12 +221,19 @@ def sweep(
         return progress, jax.vmap(keep)(found)
 
     def advance(so_far: _Progress, run: tuple[Array, Array]) -> tuple[_Progress, PyTree]:
-        blank = jax.tree.map(jnp.zeros_like, sweep_on.eval_shape(so_far, *run)[1])
+        blank = jax.tree.map(jnp.zeros_like, like)
         return lax.cond(run[0][0] < lengths.max(), lambda: sweep_on(so_far, *run), lambda: (so_far, blank))
 
     unharmed = Flushed(*[jnp.full_like(start, Flushed.at_start(guard))] * 2) if guard else None
     begun = _Progress(jnp.zeros(len(lengths), jnp.float64), start, start, unharmed)
-    (total, _, last, flushed), kept = lax.scan(advance, begun, in_runs(start, (step_numbers(obs), obs)))
+    steps, obs = in_runs(start, (step_numbers(obs), obs))
+    kept = like = sweep_on.eval_shape(begun, steps[0], obs[0])[1]
+    if jax.tree.leaves(like):
+        done, kept = lax.scan(advance, begun, (steps, obs))
+    else:  # With no output to fill, the padding is not even visited.
+        needed = jnp.count_nonzero(steps[:, 0] < lengths.max())
+        done = lax.fori_loop(0, needed, lambda at, so_far: sweep_on(so_far, steps[at], obs[at])[0], begun)
+    total, _, last, flushed = done
     end = jnp.where(lengths[:, None] > 0, chain.moves.forward(jnp.int32(0), last), start)
     if guard and flushed:
         is_harmless = flushed.is_harmless(guard, end, 0.0 if resumable else guard.negligible)

@@ -52,8 +52,11 @@ class Budget:
         is_looked_up = self.is_symbolic or self.problem.distinct_rows is not None
         columns = 0 if is_looked_up else self.problem.base.num_columns
         columns += sum(family.relative_cost - 1 for family in self.problem.base.emission.by_column())
+        width = self.problem.base.dynamics.step_width
+        of_moves = self.states**2 if width is None else 4 * width
         each = (
-            self.states * (self.states + tuning.WORK_A_STATE + tuning.WORK_A_COLUMN * columns)
+            of_moves
+            + self.states * (tuning.WORK_A_STATE + tuning.WORK_A_COLUMN * columns)
             + tuning.WORK_A_STEP
         )
         return float(windows.size * each + tuning.WORK_A_COORDINATE * len(self.problem.theta))
