@@ -71,7 +71,7 @@ class Training:
         self.design = design(rng, self._sample, num_symbols, states)
         self.layout, width = Layout.of(self.design), self.design.clones.width
         # The training's tables, and then the model's.
-        size = 4 * (_SHARDS + 4) * self.design.num_blocks * width**2
+        size = 4 * (_SHARDS + 6) * self.design.num_blocks * width**2
         memory.require(size, f"fitting {states:,} states, {width:,} to a group", "use fewer states")
         self._grams = _grams(self._sample)
         self.prior = KneserNey(self._sample, num_symbols + MARKS, self._grams)
