@@ -50,6 +50,14 @@ class Forecast(forecasting.Laws):
         found = self._of_observations().quantiles(levels.ravel())
         return found.reshape(levels.shape + found.shape[1:])
 
+    def cdf(self, values: ArrayLike) -> np.ndarray:
+        """Return P(X <= value) for one value, or for several along a new first axis."""
+        values = np.asarray(values, np.float64)
+        if np.isnan(values).any():
+            raise ValueError("the values must be numbers, not NaN")
+        found = self._of_observations().cdf(values.ravel())
+        return found.reshape(values.shape + found.shape[1:])
+
     def _of_observations(self) -> "_Outlook":
         if self._outlook is None:
             raise ValueError("a forecast that went through jit, vmap or grad has only `states` and `symbols`")
@@ -172,6 +180,13 @@ class _Outlook:
         found = self._by_column(
             lambda law: law.quantile(levels[:, None]),
             lambda drawn: np.nanquantile(drawn, levels, 0, method="inverted_cdf"),
+        )
+        return self._shaped(found)
+
+    def cdf(self, values: np.ndarray) -> np.ndarray:
+        found = self._by_column(
+            lambda law: np.exp(law.log_tails(values[:, None]).lower),
+            lambda drawn: np.stack([(drawn <= value).sum(0) for value in values]) / (~np.isnan(drawn)).sum(0),
         )
         return self._shaped(found)
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import numpy as np
     from matplotlib.axes import Axes
 
+    from hmmfix.model import HMM
+
 
 @with_reading_flags
 def decode(
@@ -91,7 +93,7 @@ def decode(
     if output is not None or not as_json:
         writers.write_table(output, parts)
     if plot is not None:
-        _plot(plot, dataset, plotted, positions, hmm.num_states, columns["state"], posteriors)
+        _plot(plot, dataset, plotted, positions, hmm, columns["state"], posteriors)
     if written := [str(path) for path in (output, plot) if path is not None]:
         note(f"wrote {' and '.join(written)}")
     if as_json:
@@ -110,7 +112,7 @@ def _positions(span: str, length: int) -> range:
 
 
 def _plot(
-    file: Path, data: Any, index: int, positions: range, num_states: int, path: Any, posteriors: Any
+    file: Path, data: Any, index: int, positions: range, model: "HMM", path: Any, posteriors: Any
 ) -> None:
     from hmmfix import plots
     from hmmfix.io.column import stack
@@ -126,7 +128,8 @@ def _plot(
         values,
         path[steps],
         posteriors=None if posteriors is None else posteriors[steps],
-        num_states=num_states,
+        num_states=model.num_states,
+        state_names=model.state_names,
         alphabet=[column.alphabet for column in data.columns],
         names=[column.name for column in data.columns],
         title=title,

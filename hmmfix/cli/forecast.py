@@ -61,20 +61,23 @@ def forecast(
     found = hf.forecast(hmm, matched.values[past], steps, **both)
 
     table: dict[str, Any] = {"step": np.arange(1, steps + 1)}
-    if hmm.alphabet is not None:
-        table["likeliest"] = list(hmm.alphabet.decode(found.symbols.argmax(1)))
-        table["its_probability"] = found.symbols.max(1)
-    else:
+    families = hmm.emission.by_column()
+    measures = {}
+    if any(family.alphabet is None for family in families):
         measures = {"mean": found.means, "deviation": found.deviations}
         measures |= {
             f"quantile_{level:g}": q for level, q in zip(levels, found.quantiles(levels), strict=True)
         }
-        for number, column in enumerate(dataset.columns):
-            prefix = f"{column.name}_" * (len(dataset.columns) > 1)
-            if column.alphabet is None:  # Labels have no mean.
-                table |= {
-                    prefix + name: each.reshape(steps, -1)[:, number] for name, each in measures.items()
-                }
+    for number, (column, family) in enumerate(zip(dataset.columns, families, strict=True)):
+        prefix = f"{column.name}_" * (len(families) > 1)
+        if family.alphabet is None:
+            table |= {prefix + name: each.reshape(steps, -1)[:, number] for name, each in measures.items()}
+            continue
+        if (law := found.symbols) is None:
+            at_most = found.cdf(np.arange(len(family.alphabet))).reshape(-1, steps, len(families))
+            law = np.diff(at_most[..., number].T, prepend=0)
+        table[f"{prefix}likeliest"] = list(family.alphabet.decode(law.argmax(1)))
+        table[f"{prefix}its_probability"] = law.max(1)
     for state, name in enumerate(hmm.state_names or range(hmm.num_states)):
         table[f"probability_{name}"] = found.states[:, state]
     if output is not None or not as_json:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -15,18 +16,26 @@ from .output import mean_and_spread, print_json, print_rows
 
 if TYPE_CHECKING:
     from hmmfix.io.summary import Profile
+    from hmmfix.model import HMM
 
 _LISTED = 10
 
 
-def _next_value(profile: Profile, belief: Any, top: int | None) -> dict[str, Any]:
-    if profile.labels is None:
-        mean = belief @ profile.means
-        variance = belief @ (profile.deviations**2 + (profile.means - mean) ** 2)
-        return {"mean": mean, "deviation": variance**0.5}
+def _next_number(model: HMM, column: int, belief: Any) -> dict[str, Any]:
+    """The family's law mixes the states, since angles do not average as other numbers do."""
+    import numpy as np
+
+    from hmmfix.pseudo_residuals import log_shares
+
+    law = model.emission.laws(np.full((1, *model.emission.step_shape), np.nan))[column]
+    mean, variance = law.mixed(log_shares(belief[None])).moments()
+    return {"mean": mean.item(), "deviation": variance.item() ** 0.5}
+
+
+def _next_symbol(profile: Profile, labels: Sequence[str], belief: Any, top: int | None) -> dict[str, Any]:
     law = belief @ profile.probabilities
     likeliest = (-law).argsort(kind="stable")[:top]
-    return {"symbols": [profile.labels[symbol] for symbol in likeliest], "probabilities": law[likeliest]}
+    return {"symbols": [labels[symbol] for symbol in likeliest], "probabilities": law[likeliest]}
 
 
 def _print_value(name: str, found: dict[str, Any]) -> None:
@@ -79,7 +88,12 @@ def predict(
         raise ValueError("the model gives this past probability 0, so nothing follows from it")
 
     top = top or (None if as_json else _LISTED)
-    values = {each.name: _next_value(each, state.predicted, top) for each in profiles(hmm, reading.columns)}
+    values = {
+        each.name: _next_number(hmm, column, state.predicted)
+        if each.labels is None
+        else _next_symbol(each, each.labels, state.predicted, top)
+        for column, each in enumerate(profiles(hmm, reading.columns))
+    }
     if as_json:
         about = {"states": state.predicted, "log_likelihood": state.log_likelihood}
         print_json(about | (next(iter(values.values())) if len(values) == 1 else {"columns": values}))
@@ -87,4 +101,7 @@ def predict(
     for name, found in values.items():
         _print_value(name, found)
     likeliest = (-state.predicted).argsort(kind="stable")[:5]
-    print("\nnext state:", ", ".join(f"{i} ({state.predicted[i]:.4f})" for i in likeliest))
+    names = hmm.state_names or range(hmm.num_states)
+    print(
+        "\nnext state:", ", ".join(f"{visible(str(names[i]))} ({state.predicted[i]:.4f})" for i in likeliest)
+    )

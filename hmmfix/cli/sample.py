@@ -22,23 +22,24 @@ _FASTA_WIDTH = 70
 _LENGTH = 200
 
 
-def _as_dataset(model: HMM, reading: Reading, observations: Any, covariates: Sequence[Column]) -> Dataset:
+def _as_dataset(model: HMM, reading: Reading, drawn: Any, covariates: Sequence[Column]) -> Dataset:
     import numpy as np
 
     from hmmfix.io.column import Column
     from hmmfix.io.dataset import Dataset
     from hmmfix.io.summary import column_names
 
-    count, length = observations.shape[:2]
+    is_live = np.asarray(drawn.states) >= 0  # A chain with end probabilities may stop early.
+    count, kept = len(is_live), is_live.ravel()
     columns = []
-    by_column = np.asarray(observations).reshape(count * length, -1).T
+    by_column = np.asarray(drawn.observations).reshape(is_live.size, -1)[kept].T
     families = model.emission.by_column()
     for name, family, values in zip(column_names(model, reading.columns), families, by_column, strict=True):
         values = values.astype(np.int64) if family.is_discrete else values
         columns.append(Column(name, values, family.alphabet))
     names = [f"sample{index + 1}" for index in range(count)]
-    beside = tuple(column._replace(values=np.tile(column.values, count)) for column in covariates)
-    return Dataset("the sample", tuple(columns), np.full(count, length), names, reading, beside=beside)
+    beside = tuple(column._replace(values=np.tile(column.values, count)[kept]) for column in covariates)
+    return Dataset("the sample", tuple(columns), is_live.sum(1), names, reading, beside=beside)
 
 
 def _as_text(data: Dataset, as_fasta: bool) -> Iterator[str]:
@@ -93,7 +94,8 @@ def sample(
     prompt = read_typed(hmm, reading, text, unknown_as_missing) if text else None
     ahead = read_covariates(hmm, covariates, reading, length)
     drawn = hf.sample(seed, hmm, ahead.steps or _LENGTH, count, prompt=prompt, **ahead.coded)
-    data, path = _as_dataset(hmm, reading, drawn.observations, ahead.columns), np.asarray(drawn.states)
+    data, path = _as_dataset(hmm, reading, drawn, ahead.columns), np.asarray(drawn.states)
+    path = path[path >= 0]
     is_table = (
         states
         or named == "table"
@@ -103,14 +105,14 @@ def sample(
     if named == "fasta" and (is_table or data.alphabet is None or not data.alphabet.is_characters):
         raise ValueError(f"cannot write this sample as FASTA: end the name {output} in .csv")
     if as_json:
-        print_json({"observations": data.sequences, "states": path})
+        print_json({"observations": data.sequences, "states": data.split(path)})
     if as_json and output is None:
         return
     if is_table:
         from hmmfix.io.write import results
 
         writers.write_table(
-            output, results.of_sample(data, path.ravel() if states else None), reading.encoding
+            output, results.of_sample(data, path if states else None, hmm.state_names), reading.encoding
         )
     else:
         writers.write_text(

@@ -54,10 +54,22 @@ def _finish(
     return figure
 
 
-def _state_legend(colours: np.ndarray, alpha: float) -> list[Any]:
+def _state_legend(colours: np.ndarray, alpha: float, names: Sequence[str] | None) -> list[Any]:
     if len(colours) > 26:
         return []
-    return [Patch(color=colour, alpha=alpha, label=f"state {i}") for i, colour in enumerate(colours)]
+    labels = [plain_label(name) for name in names] if names else [f"state {i}" for i in range(len(colours))]
+    return [Patch(color=c, alpha=alpha, label=label) for c, label in zip(colours, labels, strict=True)]
+
+
+def _dates(values: Any) -> Sequence[str] | None:
+    return values.index.astype(str) if hasattr(getattr(values, "index", None), "strftime") else None
+
+
+def _label_steps(axis: Any, keys: Sequence[Any] | None) -> None:
+    if keys is not None:
+        ticks = np.unique(np.linspace(0, len(keys) - 1, 5).round().astype(int))
+        axis.set_xticks(ticks + 0.5, [plain_label(str(keys[tick])) for tick in ticks.tolist()])
+        axis.set_xlabel("")
 
 
 def _draw_numbers(axis: Any, values: np.ndarray) -> None:
@@ -152,16 +164,20 @@ def plot_states(
     title: str | None = None,
     start: int = 0,
     keys: Sequence[Any] | None = None,
+    state_names: Sequence[str] | None = None,
 ) -> Figure:
     """Draw one sequence over its states as shading: a panel for each of six columns, and for `posteriors`.
 
     `obs` holds numbers or labels, or the codes of `alphabet`, which may be given for each column.
     `start` is the position of the first step, for a stretch cut from a longer sequence. `keys`, such as
     dates, label the steps instead. A data frame brings its own names, and dates if it is indexed by them.
+    A path from `hmmfix.frames` brings the `state_names`.
     """
     names = names or [str(name) for name in getattr(obs, "columns", ())] or None
-    if keys is None and hasattr(getattr(obs, "index", None), "strftime"):
-        keys = obs.index.astype(str)
+    if hasattr(path, "cat"):
+        state_names, path = state_names or [str(name) for name in path.cat.categories], path.cat.codes
+    if state_names:
+        num_states = len(state_names)
     path = np.asarray(path)
     values = np.asarray(list(obs) if isinstance(obs, str) else obs)
     if path.ndim != 1 or values.ndim not in (1, 2) or len(values) != len(path):
@@ -181,19 +197,23 @@ def plot_states(
         axis.imshow(shading[None], extent=extent, aspect="auto", alpha=_SHADE, zorder=0)
     if posteriors is not None:
         _draw_posteriors(grid[-1, 0], np.asarray(posteriors))
-    _finish(figure, grid[:, 0], len(path), title, _state_legend(colours, _SHADE), start)
-    if keys is not None:
-        ticks = np.unique(np.linspace(0, len(path) - 1, 5).round().astype(int))
-        grid[-1, 0].set_xticks(ticks + 0.5, [plain_label(str(keys[tick])) for tick in ticks.tolist()])
-        grid[-1, 0].set_xlabel("")
+    _finish(figure, grid[:, 0], len(path), title, _state_legend(colours, _SHADE, state_names), start)
+    _label_steps(grid[-1, 0], _dates(obs) if keys is None else keys)
     return figure
 
 
 def plot_posteriors(posteriors: Any, *, title: str | None = None) -> Figure:
-    """Draw `[T, d]` probabilities of the states: stacked for a few states, and as a map for many."""
+    """Draw `[T, d]` probabilities of the states: stacked for a few states, and as a map for many.
+
+    A data frame brings the states' names, and dates if it is indexed by them.
+    """
+    names = [name for name in getattr(posteriors, "columns", ()) if isinstance(name, str)]
+    dates = _dates(posteriors)
     posteriors = np.asarray(posteriors)
     figure, axis = new_figure(size=(10, 3.2))
     _draw_posteriors(axis, posteriors)
     steps, states = posteriors.shape
-    legend = _state_legend(state_colours(states), 1) if states < len(PALETTE) else []
-    return _finish(figure, [axis], steps, title, legend)
+    legend = _state_legend(state_colours(states), 1, names) if states < len(PALETTE) else []
+    _finish(figure, [axis], steps, title, legend)
+    _label_steps(axis, dates)
+    return figure

@@ -1,6 +1,7 @@
 """The plots draw the numbers that they are given."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.colors import to_rgb
 
@@ -75,3 +76,12 @@ def test_a_tables_keys_label_the_steps(tmp_path):
     data = hf.read_table(tmp_path / "t.csv", order_by="day")
     (axis,) = plots.plot_states(data.sequences[0], [0, 1], keys=data.keys(slice(None))).axes
     assert [label.get_text() for label in axis.get_xticklabels()] == ["2025-03-01", "2025-03-02"]
+
+
+def test_results_of_frames_bring_their_dates_and_the_states_names():
+    series = pd.Series([0.0, 0.1, 5.0, 5.1], pd.date_range("2025-01-01", periods=4))
+    model = hf.HMM([0.5, 0.5], np.full((2, 2), 0.5), hf.Gaussian([0, 5], [1, 1])).named(["low", "high"])
+    states = hf.plots.plot_states(series, hf.frames.viterbi(model, series))
+    for figure in (states, hf.plots.plot_posteriors(hf.frames.smooth(model, series))):
+        assert [text.get_text() for text in figure.legends[0].get_texts()] == ["low", "high"]
+        assert figure.axes[-1].get_xticklabels()[0].get_text() == "2025-01-01"

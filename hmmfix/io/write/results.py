@@ -71,7 +71,9 @@ def by_segment(
     yield table
 
 
-def of_sample(data: Dataset, states: np.ndarray | None) -> Iterator[dict[str, Any]]:
+def of_sample(
+    data: Dataset, states: np.ndarray | None, state_names: Sequence[str] | None = None
+) -> Iterator[dict[str, Any]]:
     """Yield drawn sequences as a table that the model's own reading settings read back."""
     table, reading = {column.name: _as_cells(column) for column in data.columns + data.beside}, data.reading
     for column in data.columns + data.beside:
@@ -85,4 +87,6 @@ def of_sample(data: Dataset, states: np.ndarray | None) -> Iterator[dict[str, An
     elif len(data.lengths) > 1:  # The reader knows our sequences by this pair.
         keys = {free_name("sequence", table): sequence, free_name("position", table): position}
     keys[reading.order_by or free_name("position", table)] = position
-    yield keys | table | ({} if states is None else {free_name("state", keys | table): states})
+    if states is not None:
+        table[free_name("state", keys | table)] = _named(states, state_names)
+    yield keys | table
