@@ -239,7 +239,9 @@ def from_unconstrained(params: Unconstrained) -> HMM:
     if params.zeros is not None:
         leaves, structure = jax.tree.flatten(params)
         pairs = zip(params.zeros, leaves, strict=True)
-        zeros = structure.unflatten(np.frombuffer(zero, bool).reshape(leaf.shape) for zero, leaf in pairs)
+        zeros = jax.tree.unflatten(
+            structure, [np.frombuffer(z, bool).reshape(leaf.shape) for z, leaf in pairs]
+        )
         params = jax.tree.map(lambda zero, leaf: jnp.where(zero, ZERO_LOGIT, leaf), zeros, params)
     template = jax.tree.unflatten(params.structure, [0] * params.structure.num_leaves)
     dynamics = template.dynamics.from_unconstrained(params.transition)

@@ -194,9 +194,9 @@ def _sweep_in_loops(tile: Tile) -> tuple[Swept, _Run, Callable[[_Run], Array]]:
     chain, start, by_step = tile.ended_chain, tile.start, (step_numbers(tile.obs), tile.obs)
     if tile.num_substates < _WORTH_REPLAYING:
         swept = tile.sweep(keep=lambda step: step.filtered)
-        return swept, loops.in_runs(start, _Run(*by_step, swept.kept)), lambda run: run.kept
+        return swept, loops.in_runs(start, _Run(by_step[0], tile.obs, swept.kept)), lambda run: run.kept
     swept = loops.sweep(chain, start, tile.obs, tile.lengths, None)
-    runs = _Run(*loops.in_runs(start, by_step), swept.kept)
+    runs = _Run._make([*loops.in_runs(start, by_step), swept.kept])
     return swept, runs, lambda run: loops.replayed(chain, run.kept, run.steps, run.obs, tile.lengths)
 
 

@@ -53,19 +53,22 @@ def _loop(
 ) -> tuple[C, PyTree]:
     from jax.experimental.scheduling_groups import xla_metadata_call
 
-    traced, shapes = jax.make_jaxpr(
-        lambda: lax.scan(step, carry, steps, reverse=reverse), return_shape=True
-    )()
+    trace = jax.make_jaxpr(lambda carry: lax.scan(step, carry, steps, reverse=reverse), return_shape=True)
+    traced, shapes = trace(carry)
 
-    def scan(*inputs: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(traced.jaxpr, inputs)
+    def scan(closed_over: list[Array], carried: list[Array]) -> list[Array]:
+        return jax.core.eval_jaxpr(traced.jaxpr, closed_over, *carried)
 
     @functools.partial(xla_metadata_call, xla_cpu_small_call="true", inlineable="false")
-    def compiled(*inputs: Array) -> tuple[list[Array], list[Array]]:
-        # XLA aborts if such a call has an input that it has found to be unused, so a bit of each is returned.
-        return scan(*inputs), [each.ravel()[:1] for each in inputs]
+    def compiled(closed_over: list[Array], carried: list[Array]) -> list[Array]:
+        # XLA aborts the process if it has made an input of such a call unused. So each is read, in a test
+        # that never holds, and the barrier below keeps any from being replaced by a constant.
+        zeros = jnp.stack([each.ravel()[0] == 0 for each in closed_over + carried])
+        is_never = jnp.sum(zeros, dtype=jnp.int32) == len(zeros) + 1
+        return scan(closed_over, [jnp.where(is_never, jnp.zeros_like(each), each) for each in carried])
 
-    found = lax.platform_dependent(*traced.consts, cpu=lambda *inputs: compiled(*inputs)[0], default=scan)
+    inputs = lax.optimization_barrier((list(traced.consts), jax.tree.leaves(carry)))
+    found = lax.platform_dependent(*inputs, cpu=compiled, default=scan)
     return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
 
@@ -252,7 +255,7 @@ def smooth_back(moves: Moves, steps: Array, filtered: Array, future: Future) -> 
     inverse = semiring.divide(jnp.full_like(filtered, semiring.one), _moved(moves, filtered))
     least = jnp.where(steps[:, None] == future.last_step[None], semiring.one, semiring.zero)
 
-    def retreat(later: Array, step: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def retreat(later: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         filtered, inverse, least = step
         ratio = semiring.times(later, inverse)
         smoothed = semiring.times(filtered, jnp.maximum(moves.backward(jnp.int32(0), ratio), least))

@@ -261,9 +261,8 @@ class Closure:
                 powers.append((join.sources, join.targets))
                 joins.append(join)
             self._joins.append(joins)
-            self.factors.append(
-                Product(*map(np.concatenate, zip(*powers[:_RADIX], strict=True)), (size, size))
-            )
+            starts, stops = map(np.concatenate, zip(*powers[:_RADIX], strict=True))
+            self.factors.append(Product(starts, stops, (size, size)))
             sources, targets = powers[_RADIX] if len(powers) > _RADIX else (sources[:0], targets[:0])
 
     def mixers(self, semiring: Semiring, weights: Array) -> tuple[Mixer, Mixer]:

@@ -1,7 +1,7 @@
 """The protocol that every kind of transition follows."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +9,6 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from hmmfix.data.arrays import AnyArray
 from hmmfix.data.batch import Batch, Group
 from hmmfix.kernels import backward, paths
 from hmmfix.kernels.moves import Moves
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from hmmfix.engine.tile import Result, Verb
     from hmmfix.model import HMM
 
+A = TypeVar("A", Array, np.ndarray)
 # Further fields of the engine's `Rows` by name, each with an entry for each group of a batch.
 Inputs = Mapping[str, Sequence[PyTree]]
 
@@ -116,7 +116,7 @@ class Transition(Part):
         """Take note of the unconstrained coordinates that stand for 0, which traced values cannot show."""
         return self
 
-    def by_state(self, probabilities: AnyArray, axis: int = -1) -> AnyArray:
+    def by_state(self, probabilities: A, axis: int = -1) -> A:
         """Sum the probabilities of sub-states, along a negative `axis`, to those of the user's states."""
         if self.num_substates == self.num_states:
             return probabilities
@@ -124,7 +124,7 @@ class Transition(Part):
         each = self.num_substates // self.num_states
         return probabilities.reshape(*shape[:at], self.num_states, each, *shape[at + 1 :]).sum(axis)
 
-    def entered(self, law: AnyArray, zero: float = 0.0) -> AnyArray:
+    def entered(self, law: A, zero: float = 0.0) -> A:
         """Turn a law of the user's states into one of sub-states: a state is entered at its first."""
         if self.num_substates == self.num_states:
             return law

@@ -242,8 +242,8 @@ class SemiMarkov(Transition):
 
     def statistics(self, moves: _AgeMoves, posterior: Posterior, weights: Array) -> AgeCounts:  # type: ignore[override]
         jumps, by_age = moves.flows(posterior)
-        by_age = jnp.stack([einsum("tni,n->i", each, weights) for each in by_age], -1)
-        return AgeCounts(einsum("tnij,n->ij", jumps, weights), by_age.reshape(self.num_states, -1, 2))
+        counts = jnp.stack([einsum("tni,n->i", each, weights) for each in by_age], -1)
+        return AgeCounts(einsum("tnij,n->ij", jumps, weights), counts.reshape(self.num_states, -1, 2))
 
     def pairs(self, moves: _AgeMoves, posterior: Posterior) -> Array:  # type: ignore[override]
         jumps, by_age = moves.flows(posterior)

@@ -128,10 +128,10 @@ class GraphMoves(Moves):
                 self._back[kinds] = product.transposed.mixer(semiring, own)
         if graph.has_end:
             self.end = self._pulled_back("end", jnp.full((1, 1), semiring.one, weights.dtype)).ravel()
-        if (slots := graph.ways_in) is not None:
+        if (ways := graph.ways_in) is not None:
             self.ways_in = (
-                jnp.asarray(graph.sources[slots]),
-                jnp.where(slots < 0, semiring.zero, self._of(slots)),
+                jnp.asarray(graph.sources[ways]),
+                jnp.where(ways < 0, semiring.zero, self._of(ways)),
             )
 
     def _of(self, slots: Index) -> Array:
@@ -224,7 +224,9 @@ class OnGraph(Transition):
         return (np if isinstance(arrays[0], np.ndarray) else jnp).concatenate(arrays)
 
     def _like_tables(self, by_slot: Array | np.ndarray) -> PyTree:
-        return jax.tree.structure(self._probs, is_leaf=_is_table).unflatten(self.graph.in_tables(by_slot))
+        return jax.tree.unflatten(
+            jax.tree.structure(self._probs, is_leaf=_is_table), self.graph.in_tables(by_slot)
+        )
 
     def _spread(self, by_slot: Array) -> Float[Array, "... d d"]:
         """Lay the direct moves between emitting states out as a matrix."""
@@ -319,7 +321,7 @@ class OnGraph(Transition):
         return jax.ops.segment_sum(counts, nodes, graph.end + 1)[: graph.states]
 
     def expected_log_likelihood(self, statistics: PyTree) -> Array:
-        return sum(jax.tree.leaves(self._each_table(Probabilities.log_likelihood, statistics)))
+        return jax.tree.reduce(jnp.add, self._each_table(Probabilities.log_likelihood, statistics))
 
     def pseudo_counts(self, each: np.ndarray, sticky: float) -> np.ndarray:
         sources, targets, d = self.graph.sources, self.graph.targets, self.num_states

@@ -52,7 +52,8 @@ class MatrixMixing(Mixing):
         return self.lower_bound.sum(0).max() + len(self.lower_bound) - self.lower_bound.sum()
 
     def forgets(self, rate: float, within: int = 1) -> ArrayLike:
-        power, steps, found = self.lower_bound, 1, False
+        power, steps = self.lower_bound, 1
+        found: Array | np.bool_ = np.False_
         while True:
             found |= power.min(0).sum() >= steps * rate  # Doeblin's coefficient.
             if 2 * steps > within or found is np.True_:

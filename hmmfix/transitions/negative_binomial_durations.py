@@ -44,7 +44,7 @@ def _odds_of_staying(mean: Array, variance: Array, ages: int) -> Float[Array, " 
 
 
 def _logits(coordinates: Float[Array, " 2"], ages: int) -> Float[Array, "ages 2"]:
-    odds = _odds_of_staying(*jnp.exp(coordinates), ages)
+    odds = _odds_of_staying(jnp.exp(coordinates[0]), jnp.exp(coordinates[1]), ages)
     # Far past the mode of a narrow law, the odds would pass for those of a structural zero.
     return jnp.zeros((ages, 2), odds.dtype).at[:, STAY].set(jnp.maximum(odds, -1e4))
 

@@ -83,7 +83,7 @@ class Sparse(OnGraph):
     def to_layout(self) -> Layout:
         graph, layouts = self.graph, [table.to_layout("probs") for table in self._probs]
         slots = graph.slots
-        layout = {"states": graph.end, "silent": graph.silent}
+        layout: Layout = {"states": graph.end, "silent": graph.silent}
         layout |= {"sources": graph.sources[slots], "targets": graph.targets[slots]}
         for key in {key: None for each in layouts for key in each}:
             layout[key] = self._by_slot([each.get(key, 0 * each["probs"]) for each in layouts])[slots]
