@@ -198,4 +198,8 @@ class LargeTable(NamedTuple):
         )
 
     def to_layout(self, name: str) -> dict[str, np.ndarray]:
-        return {name: np.asarray(self.values)} if self.tail is None else Probabilities(*self).to_layout(name)
+        return (
+            {name: np.asarray(self.values)}
+            if self.tail is None
+            else self.table(self.values.dtype).to_layout(name)
+        )

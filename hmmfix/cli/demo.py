@@ -121,7 +121,7 @@ def demo(
         for prompt, law in predictions.items()
     )
     print("\nWhat it writes")
-    print(repr("".join(alphabet.decode(np.asarray(hf.sample(seed, cloned, 76).observations)))))
+    print(repr("".join(LETTERS[code] for code in np.asarray(hf.sample(seed, cloned, 76).observations))))
     print(f"\nSpeed on this {jax.default_backend().upper()}")
     print(f"The fit took {seconds:.1f} s and the cloned one {cloned_seconds:.1f} s, compiling included.")
     print(f"Scoring with {counted(states, 'state')} runs at {speed / 1e6:.1f} million symbols a second.")

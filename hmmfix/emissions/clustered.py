@@ -31,7 +31,7 @@ class Clustered(Categorical):
     cluster's size. By default the symbols of a cluster are equally likely. `probs` expands it to `[d, V]`.
     """
 
-    static = ("clones", "clusters")
+    static = ("clones", "clusters")  # type: ignore[assignment]
     saved_as = "clustered"
     clones: Groups
     clusters: Groups

@@ -165,7 +165,8 @@ class LiveMoves(Moves):
 
     def counts(self, posterior: Posterior, weights: Float[Array, " rows"]) -> Counts:
         def add(totals: Counts, step: PyTree) -> tuple[Counts, None]:
-            return self._count_step(totals, step[0], *map(self.semiring.arrange, step[1:]), weights), None
+            filtered, ratio = map(self.semiring.arrange, step[1:])
+            return self._count_step(totals, step[0], filtered, ratio, weights), None
 
         tables = (self.factors.leaving, self.factors.blocks)
         zeros = Counts(*(jnp.zeros(table.values.shape, widest_float()) for table in tables))

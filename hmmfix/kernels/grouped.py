@@ -12,7 +12,6 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from hmmfix.backend import on_cpu
-from hmmfix.data.arrays import AnyArray
 from hmmfix.kernels.semirings import einsum, lookup
 
 # How many rows go into one product. Timed on two cores, with the letter pairs of English and 192 columns.
@@ -22,10 +21,10 @@ _ROWS_A_PRODUCT, _ROWS_A_TRANSPOSED_PRODUCT, _ROWS_AN_OUTER_PRODUCT = 6, 4, 64
 class Runs(NamedTuple):
     """Rows sorted by their block: the order, its inverse, and for each sorted row its block and run's end."""
 
-    order: AnyArray
-    rank: AnyArray
-    block: AnyArray
-    stop: AnyArray
+    order: Array
+    rank: Array
+    block: Array
+    stop: Array
 
     @classmethod
     def of(cls, blocks: Int[np.ndarray, "... n"]) -> "Runs":
@@ -36,7 +35,7 @@ class Runs(NamedTuple):
         rank, block = np.empty_like(order), np.take_along_axis(blocks, order, -1).astype(np.int32)
         np.put_along_axis(rank, order, places, -1)
         ends = np.where(np.diff(block, append=-1) != 0, places + 1, len(places))
-        return cls(order, rank, block, np.minimum.accumulate(ends[..., ::-1], -1)[..., ::-1].copy())
+        return cls._make((order, rank, block, np.minimum.accumulate(ends[..., ::-1], -1)[..., ::-1].copy()))
 
 
 def _over_runs(runs: Runs, size: int, visit: Callable[[Array, Array, Array], Array], total: Array) -> Array:

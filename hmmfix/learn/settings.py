@@ -141,7 +141,7 @@ class Settings:
         free = (
             "num_states seed structure validation alphabet unknown polish max_iterations checkpoint progress"
         )
-        alike = {
+        alike: dict[str, list[object]] = {
             "emission": ["categorical", ["categorical"]],
             "method": ["stepwise"],
             "starts": [1],

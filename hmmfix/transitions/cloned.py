@@ -169,7 +169,9 @@ class Cloned(Transition):
             return model.evolve(initial_law=unused, dynamics=dynamics, emission=emission, state_names=None)
 
         def lift(result: "Result", group: Group) -> "Result":
-            return self._lifted(result, verb, _groups_of(group, symbols.clusters)) if is_live else result
+            if not is_live:
+                return result
+            return self._lifted(result, verb, np.asarray(_groups_of(group, symbols.clusters)))
 
         return StandIn(model.memo(("stand-in", is_live), build), batch._replace(groups=groups), inputs, lift)
 
@@ -355,7 +357,9 @@ class _Guided(Cloned):
         def next_symbols(t: StepNumber, filtered: Array) -> Array:
             if clusters.width == 1:
                 return moves.next_groups(t, filtered)[:, clusters.group]
-            return self._symbols.emitted(moves.spread_out(t, filtered)[:, clones.group, clones.slot])
+            return jnp.asarray(
+                self._symbols.emitted(moves.spread_out(t, filtered)[:, clones.group, clones.slot])
+            )
 
         moves.next_symbols = next_symbols
         return moves
@@ -386,4 +390,5 @@ class _Live(_Guided):
         return statistics._replace(starts=statistics.starts.at[states].add(first))
 
     def expected_log_likelihood(self, statistics: Counts) -> Array:
+        assert statistics.starts is not None
         return super().expected_log_likelihood(statistics) + self._initial.log_likelihood(statistics.starts)

@@ -100,10 +100,8 @@ class _Run:
         if header["key"] != self.key:
             raise foreign(path)
         self.losses, self.history = header["losses"], [Record(*record) for record in header["history"]]
-        shape = (
-            [Shard(Tables(0, 0, 0), 0, 0, 0)] * header["shards"],
-            Tables(0, 0, 0) if self.held_out else None,
-        )  # type: ignore[arg-type]
+        tables = Tables._make([0, 0, 0])
+        shape = ([Shard._make([tables, 0, 0, 0])] * header["shards"], tables if self.held_out else None)
         leaves = [arrays[str(number)] for number in range(len(arrays))]
         shards, self.best = jax.tree.unflatten(jax.tree.structure(shape), leaves)
         return shards

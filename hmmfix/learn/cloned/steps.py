@@ -19,28 +19,28 @@ from hmmfix.learn.cloned.design import Design
 class Tables(NamedTuple):
     """Probabilities, or counts. The last axis of `emit` and `leave` is the clone that acts."""
 
-    emit: Float[AnyArray, "symbols c"]
-    leave: Float[AnyArray, "groups groups c"]
-    blocks: Float[AnyArray, "K c c"]
+    emit: Float[Array, "symbols c"]
+    leave: Float[Array, "groups groups c"]
+    blocks: Float[Array, "K c c"]
 
 
 def count_path(design: Design, text: np.ndarray, slots: np.ndarray, weight: float) -> Tables:
     """Count a known path of clones through a ring of text."""
     count, c = design.clones.is_filled.shape
     shapes = (len(design.symbols.group), c), (count, count, c), (design.num_blocks, c, c)
-    found, groups = Tables(*(np.zeros(shape, np.float32) for shape in shapes)), design.symbols.group[text]
+    found, groups = [np.zeros(shape, np.float32) for shape in shapes], design.symbols.group[text]
     pairs = (groups, np.roll(groups, -1))
     places = (text, slots), (*pairs, slots), (design.block_of[pairs], slots, np.roll(slots, -1))
     for table, place in zip(found, places, strict=True):
         np.add.at(table.reshape(-1), np.ravel_multi_index(place, table.shape), np.float32(weight))
-    return found
+    return Tables._make(found)
 
 
 class Steps(NamedTuple):
     """Some steps of each stream, time-major. Only the first are counted; the rest inform their posteriors."""
 
-    symbols: AnyArray
-    groups: AnyArray
+    symbols: Array
+    groups: Array
     by_step: Runs
     counted: Runs
 
@@ -48,7 +48,9 @@ class Steps(NamedTuple):
     def of(cls, design: Design, symbols: np.ndarray, counted: int) -> "Steps":
         groups = design.symbols.group[symbols]
         blocks = design.block_of[groups[:-1], groups[1:]]
-        return cls(symbols.astype(np.int32), groups, Runs.of(blocks), Runs.of(blocks[:counted].ravel()))
+        return cls._make(
+            (symbols.astype(np.int32), groups, Runs.of(blocks), Runs.of(blocks[:counted].ravel()))
+        )
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -139,7 +139,7 @@ class Training:
             with jax.default_device(device), backend.eagerly():
                 found = steps.expect(shard.counts, tables, *given, np.float32(1 - weight), np.float32(worth))
             loss = -np.asarray(found[2])[: self.read].mean() / length
-            return Shard(*found[:2], drawn[length:], contexts), float(loss)
+            return Shard(found[0], found[1], drawn[length:], contexts), float(loss)
 
         with ThreadPoolExecutor(min(_SHARDS, thread_count())) as pool:
             advanced, losses = zip(*pool.map(advance, range(_SHARDS), shards), strict=True)
