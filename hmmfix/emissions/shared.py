@@ -21,8 +21,8 @@ from hmmfix.pytree import is_traced
 # What does not go by state is asked of the shared family, and what only reads the model of a copy by state.
 _OF_THE_FAMILY = """alphabet is_discrete takes_pseudo_counts is_linear_in_lags event_shape num_outcomes
     support invalid blank observed encode next_lags has_m_step statistics_give_gradient
-    expected_log_likelihood can_maximise_given centre stabilised of_columns log_prior check fit_name parameter_names
-    estimates to_unconstrained roles lower_bounds units_of require_identifiable"""
+    expected_log_likelihood can_maximise_given centre stabilised of_columns log_prior check fit_name
+    parameter_names estimates to_unconstrained roles lower_bounds units_of require_identifiable"""
 _OF_THE_COPY = "laws cdf moments symbols_given by_column sort_keys"
 
 
