@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from hmmfix.learn.choice import Choice
     from hmmfix.learn.result import Fit
     from hmmfix.learn.settings import Prior
-    from hmmfix.model import HMM
+    from hmmfix.learn.summary import Summary
 
 _MOST_STATES_LISTED = 12
 _MOST_CANDIDATES = 100
@@ -73,7 +73,8 @@ def _solve(candidates: list[int], criterion: str, options: dict[str, Any]) -> tu
         return choice.best, choice
 
 
-def _print_report(fitted: Fit, choice: Choice | None, model: HMM, data: Dataset) -> None:
+def _print_report(fitted: Fit, choice: Choice | None, data: Dataset, estimates: Summary | None) -> None:
+    model = fitted.model
     if choice is not None:
         print(choice, end="\n\n")
     status = f"{fitted.status}; {fitted.starts_agreed} of {counted(fitted.starts, 'start')} reached this fit"
@@ -82,11 +83,13 @@ def _print_report(fitted: Fit, choice: Choice | None, model: HMM, data: Dataset)
     print_rows([*likelihood, *layers, ("BIC", f"{fitted.bic:.2f}"), ("status", status)])
     print()
     if model.emission.regressors.width or model.dynamics.regressors.width:
-        print(model)  # No one law or dwell time describes a state.
+        print(model if estimates is None else estimates)  # No one law or dwell time describes a state.
         return
     print_states(model, [column.name for column in data.columns], most=_MOST_STATES_LISTED)
     if (others := model.num_states - _MOST_STATES_LISTED) > 0:
         print(f"and {others} more, which `hmmfix show` lists")
+    if estimates is not None:
+        print(f"\n{estimates}")
 
 
 @with_reading_flags
@@ -214,8 +217,6 @@ def fit(
         rows |= {} if estimates is None else {"summary": estimates.rows}
         print_json({name: getattr(fitted, name) for name in _REPORTED.split()} | about | rows)
     else:
-        _print_report(fitted, choice, model, dataset)
-        if estimates is not None:
-            print(f"\n{estimates}")
+        _print_report(fitted, choice, dataset, estimates)
     if is_interrupted:
         raise Exit(130)

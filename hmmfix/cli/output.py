@@ -43,7 +43,13 @@ def print_rows(rows: Iterable[Sequence[str]], align: str = "<") -> None:
 def mean_and_spread(mean: float, deviation: float) -> str:
     # A mean far from zero needs more digits to show its spread.
     digits = 3 + len(f"{abs(mean) / deviation:.0f}") if deviation else 4
-    return f"{mean:.{min(digits, 15)}g} ± {deviation:.3g}"
+    return f"{_rounded(mean, min(digits, 15))} ± {_rounded(deviation, 3)}"
+
+
+def _rounded(number: float, digits: int) -> str:
+    """Spell out thousands, such as depths of reads, which are hard to compare in powers of ten."""
+    text = f"{number:.{digits}g}"
+    return f"{number:.0f}" if "e+" in text and abs(number) < 1e9 else text
 
 
 def _occasional_lines() -> Callable[[str, int, int], None]:

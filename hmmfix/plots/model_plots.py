@@ -33,10 +33,18 @@ def _draw_matrix(axis: Any, probabilities: np.ndarray) -> None:
             axis.text(column, row, text, ha="center", va="center", color=colour, fontsize="small")
 
 
+def _name_states(model: HMM, ticks: Any, rotation: int = 0) -> None:
+    if model.state_names and model.num_states <= _MOST_SYMBOLS:
+        labels = [plain_label(name, 12) for name in model.state_names]
+        ticks.set_ticks(range(len(labels)), labels, rotation=rotation, fontsize="small")
+
+
 def _draw_transition(axis: Any, model: HMM) -> None:
     model.require_constant_transition("a plot of the transitions")
     _draw_matrix(axis, np.asarray(model.transition, float))
     axis.set(title="transitions", xlabel="to state", ylabel="from state")
+    _name_states(model, axis.xaxis, rotation=90 * (model.num_states > 4))
+    _name_states(model, axis.yaxis)
 
 
 def _draw_profile(axis: Any, profile: Profile) -> None:
@@ -68,6 +76,7 @@ def _panels(model: HMM, names: Sequence[str] | None, with_transition: bool) -> F
         _draw_transition(grid[0, 0], model)
     for axis, profile in zip(grid[0, with_transition:], columns, strict=True):
         _draw_profile(axis, profile)
+        _name_states(model, axis.yaxis)
     return figure
 
 
@@ -84,8 +93,8 @@ def plot_emission(model: HMM, names: Sequence[str] | None = None) -> Figure:
 
 
 def plot_model(model: HMM, names: Sequence[str] | None = None) -> Figure:
-    """Draw the transitions beside the emissions."""
-    return _panels(model, names, with_transition=True)
+    """Draw the transitions beside the emissions. Transitions that vary are for `plot_transition_curves`."""
+    return _panels(model, names, with_transition=model.dynamics.is_constant or not profiles(model))
 
 
 def plot_history(history: Sequence[Any]) -> Figure:

@@ -50,3 +50,8 @@ def test_labels_with_lags_are_forecast(hmmfix):
     found = hmmfix("forecast m.json t.csv --steps 6 --json")
     assert found["likeliest"] == [("dry", "wet")[code] for code in laws.argmax(1)]
     assert found["its_probability"] == pytest.approx(laws.max(1), abs=0.01)
+
+
+def test_depths_of_reads_are_shown_in_full(hmmfix):
+    hf.save("m.json", hf.HMM(*EVEN, hf.Gaussian([9345, 12761], [1430**2, 1702**2])))
+    assert "12761 ± 1702" in hmmfix("show m.json").out

@@ -81,7 +81,13 @@ def test_a_tables_keys_label_the_steps(tmp_path):
 def test_results_of_frames_bring_their_dates_and_the_states_names():
     series = pd.Series([0.0, 0.1, 5.0, 5.1], pd.date_range("2025-01-01", periods=4))
     model = hf.HMM([0.5, 0.5], np.full((2, 2), 0.5), hf.Gaussian([0, 5], [1, 1])).named(["low", "high"])
-    states = hf.plots.plot_states(series, hf.frames.viterbi(model, series))
-    for figure in (states, hf.plots.plot_posteriors(hf.frames.smooth(model, series))):
+    states = plots.plot_states(series, hf.frames.viterbi(model, series))
+    for figure in (states, plots.plot_posteriors(hf.frames.smooth(model, series))):
         assert [text.get_text() for text in figure.legends[0].get_texts()] == ["low", "high"]
         assert figure.axes[-1].get_xticklabels()[0].get_text() == "2025-01-01"
+
+
+def test_a_model_with_transition_covariates_is_drawn_by_its_emissions_and_names():
+    moves = hf.LogisticTransition([[0, -2], [-1, 0]], [[0, 1], [1, 0]])
+    (axis,) = plots.plot_model(hf.HMM([0.5, 0.5], moves, hf.Poisson([1, 9])).named(["camp", "travel"])).axes
+    assert [label.get_text() for label in axis.get_yticklabels()] == ["camp", "travel"]
