@@ -97,8 +97,9 @@ def plot_model(model: HMM, names: Sequence[str] | None = None) -> Figure:
     return _panels(model, names, with_transition=model.dynamics.is_constant or not profiles(model))
 
 
-def plot_history(history: Sequence[Any]) -> Figure:
-    """Draw the loss of a fit's `history`, with a colour for each phase."""
+def plot_history(history: Any) -> Figure:
+    """Draw the loss of a fit, or of its `history`, with a colour for each phase."""
+    history = getattr(history, "history", history)
     figure, axis = new_figure(size=(7, 4))
     colours: dict[str, str] = {}
     points: list[tuple[int, float]] = []
