@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from hmmfix import memory, parameters
 from hmmfix.alphabet import Alphabet
 from hmmfix.clones import Groups
+from hmmfix.constraints import PROBABILITY
 from hmmfix.data.arrays import AnyArray, namespace
 from hmmfix.emissions.base import Scorer, Weights
 from hmmfix.emissions.categorical import Categorical
@@ -22,6 +23,8 @@ from hmmfix.pytree import is_traced
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
+
+_MOST_TO_EXPAND = 1 << 20
 
 
 class Clustered(Categorical):
@@ -152,7 +155,9 @@ class Clustered(Categorical):
         return mean, square - mean**2
 
     def estimates(self) -> dict[str, Estimate]:
-        return super(Categorical, self).estimates()
+        if self.num_states * self.num_symbols > _MOST_TO_EXPAND:
+            return {"shares": Estimate(self._probs.linear(), PROBABILITY)}
+        return Categorical.assemble(_probs=self.table, alphabet=self.alphabet).estimates()
 
     def _live(self, weights: Weights, states: Int[Array, "n c"]) -> Float[Array, "n c"]:
         return jnp.take_along_axis(weights, states, 1)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from hmmfix.engine.tile import Result, Verb
     from hmmfix.model import HMM
 
-_MOST_TO_SQUARE = 512
+_MOST_TO_EXPAND = 512
 _MOST_ITERATIONS = 3000
 
 
@@ -225,7 +225,7 @@ class Cloned(Transition):
         return jnp.concatenate([first[None], lax.scan(advance, first, uniform[1:])[1]])
 
     def long_run(self, initial: np.ndarray) -> np.ndarray | None:
-        if self.num_states <= _MOST_TO_SQUARE:
+        if self.num_states <= _MOST_TO_EXPAND:
             return None
         law = initial[None]
         for _ in range(_MOST_ITERATIONS):
@@ -289,8 +289,10 @@ class Cloned(Transition):
         return self._leaving.roles(), self._blocks.table(self.blocks.dtype).roles()
 
     def estimates(self) -> dict[str, Estimate]:
-        tables = {"leaving": self._leaving, "blocks": self._blocks.table(self.leaving.dtype)}
-        return {name: Estimate(table.linear(), PROBABILITY) for name, table in tables.items()}
+        """The moves between states, or for a large model those into each group."""
+        if self.num_states <= _MOST_TO_EXPAND:
+            return {"transition": Estimate(self.matrix().linear(), PROBABILITY)}
+        return {"leaving": Estimate(self._leaving.linear(), PROBABILITY)}
 
     def permuted(self, order: np.ndarray) -> Self:
         raise ValueError("the states of a cloned model lie group by group, so they cannot be reordered")
