@@ -51,12 +51,12 @@ def _mixing(model: HMM) -> Mixing:
 
 def is_dense(model: HMM, semiring: Scaled) -> AnyArray:
     """Tell whether every transition is large enough for this semiring to need no guard."""
-    mixing, least = _mixing(model), semiring.dense
+    mixing, share = _mixing(model), np.float64(1)
     if model.num_states > MOST_STATES:
         # The least of d^2 entries is small in any model. But what underflow takes from a state is in
         # proportion to the sum of its column, and `dense` allows for a sum of 128.
-        least *= mixing.largest_inflow.clip(1, 128).astype(np.float64) / 128
-    return mixing.least.astype(np.float64) >= least
+        share = mixing.largest_inflow.clip(1, 128).astype(np.float64) / 128  # type: ignore[assignment]
+    return mixing.least.astype(np.float64) >= share * semiring.dense  # type: ignore[return-value]
 
 
 def forgets_quickly(model: HMM) -> bool:

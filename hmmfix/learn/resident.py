@@ -162,5 +162,5 @@ def run_round(
         sent = jax.device_put(candidates.take(lane_groups(count, lanes)[0]))
         played, totals = play(sent._replace(messages=_Held(sent.messages)))
         assert isinstance(played.messages, _Held)
-        found = played._replace(messages=played.messages.messages), totals
+        found = played._replace(messages=played.messages.messages), totals  # type: ignore[arg-type]
         return jax.tree.map(lambda array: np.array(array)[:count], found)
