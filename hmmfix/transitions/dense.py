@@ -24,6 +24,8 @@ _WORTH_A_LOOK = 1 << 14
 _ROWS_A_PASS, _ROWS_A_PASS_ON_DEVICE = 12, 512
 # A chain that goes one way runs step by step, where a few passes beat even the smallest matrix.
 _FEW_PASSES, _FEW_SEQUENCES = 4, 32
+# With fewer states than this, blocks joined by transfer matrices cost little and use every core.
+_FEWEST_STATES = 4
 
 
 class Dense(Tabular):
@@ -58,7 +60,8 @@ class Dense(Tabular):
 
     def stand_in(self, model: "HMM", batch: Batch, verb: "Verb", inputs: Inputs) -> StandIn | None:
         """Run a matrix with many zeros as a sparse one, where that is faster."""
-        d = self.num_states
+        if (d := self.num_states) < _FEWEST_STATES:
+            return None
         if (
             batch.size * batch.longest * d < _WORTH_A_LOOK
             or not verb.is_by_moves
