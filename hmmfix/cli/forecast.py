@@ -53,11 +53,10 @@ def forecast(
         read_covariates(hmm, covariates, dataset.reading, steps),
     )
     steps = ahead.steps or _STEPS
-    if hf.log_likelihood(hmm, matched.values[past], **matched.covariates_of(past)) == -np.inf:
+    so_far: dict[str, Any] = matched.covariates_of(past)
+    if hf.log_likelihood(hmm, matched.values[past], **so_far) == -np.inf:
         raise ValueError(impossible_step(hmm, dataset, matched, index))
-    both = {
-        name: np.vstack([before, ahead.coded[name]]) for name, before in matched.covariates_of(past).items()
-    }
+    both = {name: np.vstack([before, ahead.coded[name]]) for name, before in so_far.items()}
     found = hf.forecast(hmm, matched.values[past], steps, **both)
 
     table: dict[str, Any] = {"step": np.arange(1, steps + 1)}
