@@ -139,10 +139,10 @@ def test_a_long_sequence_runs_in_blocks(kind, d, steps):
     check(every_verb(model, obs), initial, transition, ref.symbol_logs(ref.as_stored(emission), obs))
 
 
-@pytest.mark.parametrize("kind", ["sticky", "two halves"])
-def test_the_tensor_cores_rounding_does_not_add_up(kind):
+@pytest.mark.parametrize(("kind", "steps"), [("sticky", 256), ("two halves", 256), ("two halves", 1024)])
+def test_the_tensor_cores_rounding_does_not_add_up(kind, steps):
     """The data say almost nothing, so each step's bias stays, and the likelihood allows the least error."""
-    rng, d, steps = np.random.default_rng(7), 64, 1024
+    rng, d = np.random.default_rng(7), 64
     initial, transition, _ = ref.random_parameters(rng, "sticky" if kind == "sticky" else "dense", d, 2)
     initial[[0, -1]] += 20
     if kind == "two halves":

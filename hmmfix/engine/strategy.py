@@ -28,6 +28,8 @@ from hmmfix.transitions.mixing import Mixing
 # Rounding errors pile up for as long as the chain remembers. Float32 keeps the accuracy promise if the
 # sequence is `SHORT`, or if the chain forgets this share of its past at each step.
 _FORGETS = 4e-3
+# The tensor cores round down, and by more in some states than in others, so their errors pile up faster.
+_SHORT_ON_TENSOR_CORES = 256
 # A best path can lose a rounding error at every step, however quickly the chain forgets.
 _SHORT_PATH = 2048
 # On a GPU, a batch this wide gains too little from blocks to try them unless the chain forgets at this rate.
@@ -78,9 +80,17 @@ class _Task(NamedTuple):
         return self.steps <= SHORT and not self.verb.continues
 
     @property
+    def is_too_short_to_drift(self) -> bool:
+        """Whether the model's dtype keeps the promise even if the chain never forgets."""
+        if not self.is_short or self.steps <= _SHORT_ON_TENSOR_CORES or on_cpu():
+            return self.is_short
+        model = self.model
+        return not (model.dynamics.has_one_matrix and on_tensor_cores(Scaled(model.dtype), model.num_states))
+
+    @property
     def may_forget(self) -> bool:
         """Whether errors may fade soon enough for float32 and short blocks to be worth a try."""
-        if self.is_short:
+        if self.is_too_short_to_drift:
             return True
         return forgets_quickly(self.model) if self.concrete else _mixing(self.model).may_forget
 
@@ -126,7 +136,7 @@ def _fast_precision(task: _Task) -> tuple[Semiring | None, ArrayLike]:
         return None, True
     # With many states, some entry of each column is small, so one step shows too little.
     within = 2 if 64 < model.num_states < task.sequences * task.steps // 64 else 1
-    is_mixed = task.is_short or mixing.forgets(_FORGETS, within)
+    is_mixed = task.is_too_short_to_drift or mixing.forgets(_FORGETS, within)
     return plain, is_dense(model, plain) & is_mixed
 
 
