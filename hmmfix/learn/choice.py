@@ -66,7 +66,9 @@ def choose_states(
         raise ValueError(f"criterion is {criterion!r}, but it must be bic, aic or held-out")
     if fixed := [name for name in ("start", "checkpoint") if options.get(name) is not None]:
         raise ValueError(f"`{fixed[0]}` belongs to one number of states, so choose_states does not take it")
-    everything = [Settings(states, emission, method, seed, **options) for states in candidates]
+    # One state is never left, so it has no durations, but it is still the baseline of a comparison.
+    by_size = ((states, options | {"durations": None} if states == 1 else options) for states in candidates)
+    everything = [Settings(states, emission, method, seed, **each) for states, each in by_size]
     if not everything:
         raise ValueError("candidates is empty: pass numbers of states, such as range(1, 6)")
     rows, fits = [], []
