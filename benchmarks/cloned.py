@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import hmmfix as hf
-from hmmfix.learn.kneser_ney import KneserNey, levels
+from hmmfix.learn.cloned.kneser_ney import KneserNey, levels
 
 WORD = r"\w+(?:'\w+)*|[^\w\s]"
 

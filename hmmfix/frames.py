@@ -4,7 +4,7 @@ A list of them gives a list. Further arguments, such as `covariates`, go to the 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,8 +12,8 @@ import pandas as pd
 from hmmfix import inference
 from hmmfix.model import HMM
 
-Indexed = pd.Series | pd.DataFrame
-Observations = Indexed | Sequence[Indexed]
+Indexed: TypeAlias = pd.Series | pd.DataFrame
+Observations: TypeAlias = Indexed | Sequence[Indexed]
 
 
 def log_likelihood(model: HMM, obs: Observations, **options: Any) -> pd.Series | list[pd.Series]:

@@ -119,7 +119,7 @@ def log_likelihood(
     -1.6425
     """
     given = (obs, lengths, covariates, transition_covariates)
-    if not isinstance(model, list | tuple):
+    if isinstance(model, HMM) or not isinstance(model, Sequence):
         return _score(model, engine.read(model, *given), per_step)
     if not model:
         raise ValueError("the list of models is empty")
@@ -134,7 +134,7 @@ def log_likelihood(
     return jax.tree.map(lambda *parts: (jnp if isinstance(parts[0], jax.Array) else np).stack(parts), *scores)
 
 
-def _score(model: Any, batch: Batch, per_step: bool) -> Any:
+def _score(model: HMM, batch: Batch, per_step: bool) -> Any:
     if per_step:
         return engine.run(verbs.ScoreSteps(), model, batch).by_step
     return engine.run(verbs.Score(), model, batch).log_likelihood

@@ -34,6 +34,7 @@ class _Base(BaseEstimator):
     durations: str | None = None
     lags: int | None = None
     components: int | None = None
+    trials: int | None = None
     stationary: bool = False
     prior: Prior | None = None
     alphabet: Any = None
@@ -130,15 +131,15 @@ class HMMClassifier(ClassifierMixin, _Base):
     """
 
     def fit(self, X: Any, y: ArrayLike) -> Self:
-        sequences, y = _items(X), column_or_1d(y)
-        check_classification_targets(y)
-        if len(sequences) != len(y):
-            raise ValueError(f"X has {len(sequences)} sequences, but y has {len(y)} labels")
-        classes, numbers, counts = np.unique(y, return_inverse=True, return_counts=True)
+        sequences, labels = _items(X), column_or_1d(y)
+        check_classification_targets(labels)
+        if len(sequences) != len(labels):
+            raise ValueError(f"X has {len(sequences)} sequences, but y has {len(labels)} labels")
+        classes, numbers, counts = np.unique(labels, return_inverse=True, return_counts=True)
         members = [np.flatnonzero(numbers == number) for number in range(len(classes))]
         self.results_ = fit_each(sequences, members, self._options())
         self.models_ = [result.model for result in self.results_]
-        self.classes_, self.class_prior_ = classes, counts / len(y)
+        self.classes_, self.class_prior_ = classes, counts / len(labels)
         return self
 
     def predict_log_proba(self, X: Any) -> np.ndarray:

@@ -53,7 +53,7 @@ class Stream:
             and (table := emission.symbols_given(self.lags[None])) is not None
         ):
             return self.predicted @ np.asarray(table[0])
-        return self.model.require_symbols("next_symbol").emitted(self.predicted)
+        return np.asarray(self.model.require_symbols("next_symbol").emitted(self.predicted))
 
     def update(self, chunk: Any, *, covariates: Any = None, transition_covariates: Any = None) -> "Stream":
         """Take one observation, or a chunk of them, with a row of covariates for each."""

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from hmmfix.learn.choice import Choice
     from hmmfix.learn.result import Fit
     from hmmfix.learn.settings import Prior
-    from hmmfix.learn.summary import Summary
+    from hmmfix.learn.uncertainty.summary import Summary
 
 _MOST_STATES_LISTED = 12
 _MOST_CANDIDATES = 100

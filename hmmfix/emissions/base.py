@@ -167,10 +167,10 @@ class Emission(Part):
         real = real.astype(jnp.promote_types(real.dtype, "float32"))
         return jnp.where(self._per_entry(keep), real, jnp.nan)
 
-    def clean(self, x: Array, lengths: Int[Array, " n"], first: ArrayLike = 0) -> tuple[Array, Array]:
+    def clean(self, x: AnyArray, lengths: Int[AnyArray, " n"], first: ArrayLike = 0) -> tuple[Array, Array]:
         """Blank the padding and the invalid values of `x[n, T, ...]`, from step `first`; mark the latter."""
         active = first + jnp.arange(x.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
-        wrong = self.invalid(x) & active
+        wrong = self.invalid(x := jnp.asarray(x)) & active
         return self.blank(x, jnp.asarray(active & ~wrong)), wrong
 
     def observed(self, x: Array) -> Bool[Array, "..."]:

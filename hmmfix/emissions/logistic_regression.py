@@ -176,7 +176,7 @@ class CategoricalRegression(GeneralisedLinear):
     def require_identifiable(self, values: np.ndarray) -> None:
         if len(absent := np.setdiff1d(np.arange(self.num_outcomes), values[:, 0])):
             raise ValueError(
-                f"the symbol {self._symbols()[absent[0]]!r} never occurs, so a regression cannot find its odds: "
+                f"the symbol {self._symbols()[absent[0]]!r} never occurs, so its odds cannot be found: "
                 "number the symbols 0, 1, 2, ... with none left out, or pass them as strings"
             )
         super().require_identifiable(values)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree
 
 from hmmfix.model import HMM
@@ -18,6 +19,7 @@ class Statistics(NamedTuple):
 
     def surrogate(self, model: HMM, by_gradient: bool = True) -> Array:
         """Return a function of the model that has the log-likelihood's gradient, by Fisher's identity."""
+        of_emission: ArrayLike
         if by_gradient:
             of_emission = sum(jax.tree.leaves(jax.tree.map(_inner_product, self.emission, model.emission)))
         else:

@@ -163,7 +163,7 @@ def _call(
 
 def _launch(
     build: _Build,
-    arrays: Sequence[Array],
+    arrays: Sequence[Array | np.ndarray],
     shapes: Sequence[tuple[int, ...]],
     sizes: Sequence[int],
     programs: int,

@@ -222,7 +222,11 @@ def _by_kernel(
         semiring, d, rows, scored.form, scored.entries, "heavy" if guard or resumable else "light"
     )
     belief, beliefs = (start.shape, start.dtype), ((rows, steps, d), start.dtype)
-    by_step = [beliefs, beliefs, ((rows, steps), np.float64)]
+    by_step: list[tuple[tuple[int, ...], np.dtype]] = [
+        beliefs,
+        beliefs,
+        ((rows, steps), np.dtype(np.float64)),
+    ]
     total, end, last, bound, peak, *stored = fused.run(
         "exact.forward",
         (chain.moves.matrix, scored.table, scored.symbols, scored.values, start, lengths.astype(jnp.int32)),

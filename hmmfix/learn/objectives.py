@@ -255,7 +255,9 @@ class LayeredLoss:
 
     def nats(self, theta: Array, rows: Rows) -> tuple[Array, tuple[Array, Array]]:
         model = part.at_precision(self.space.model(theta), self.dtype)
-        nats, carried = surprise(model, rows.values, rows.lengths, self.layers, rows.before)
+        nats, carried = surprise(
+            model, jnp.asarray(rows.values), jnp.asarray(rows.lengths), self.layers, rows.before
+        )
         return nats.sum(), (nats, carried)
 
     def __call__(self, theta: Array, rows: Rows) -> Result:

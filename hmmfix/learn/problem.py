@@ -473,7 +473,11 @@ def template_for(obs: Any, lengths: Any, settings: Settings) -> tuple[Any, HMM]:
     regressors = covariates.describe("covariates", found.batch, settings.covariates)._replace(
         lags=settings.lags or 0
     )
-    options = {"alphabet": alphabet, "unknown": settings.unknown, "components": settings.components}
+    options: dict[str, object] = {
+        "alphabet": alphabet,
+        "unknown": settings.unknown,
+        "components": settings.components,
+    }
     options["trials"] = settings.trials
     shared = (settings.shared,) if isinstance(settings.shared, str) else tuple(settings.shared)
     options |= {"shared": shared or None, "offset": settings.offset}

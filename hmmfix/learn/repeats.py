@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from hmmfix.data.arrays import AnyArray
 from hmmfix.emissions import Categorical, Emission
 from hmmfix.learn import tuning
 from hmmfix.probabilities import Probabilities
@@ -57,7 +58,7 @@ class Tabulated(NamedTuple):
         """Its rows do not sum to 1, which the recursions do not need."""
         return Categorical.assemble(_probs=Probabilities.plain(self.likelihoods.T.astype(dtype)))
 
-    def shift(self, codes: Array, lengths: Array) -> Float[Array, " n"]:
+    def shift(self, codes: AnyArray, lengths: AnyArray) -> Float[Array, " n"]:
         """Return what the scaling took from each window's log-likelihood."""
         is_step = jnp.arange(codes.shape[1], dtype=lengths.dtype)[None] < lengths[:, None]
         return jnp.where(is_step, self.peaks[codes], 0).sum(1, dtype=jnp.float64)

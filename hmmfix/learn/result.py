@@ -16,15 +16,17 @@ from hmmfix.compiling import Effort, small_jit
 from hmmfix.description import tables_of
 from hmmfix.emissions import Emission
 from hmmfix.engine.tile import Result, Rows
-from hmmfix.learn import declared, separation, tuning
+from hmmfix.learn import tuning
 from hmmfix.learn.baum_welch import em_iteration
 from hmmfix.learn.budget import Budget
 from hmmfix.learn.checkpoint import Record
+from hmmfix.learn.custom import declared
 from hmmfix.learn.problem import Problem, over_windows
 from hmmfix.learn.runner import Run
 from hmmfix.learn.starts import assembled
-from hmmfix.learn.summary import Summary, describe_flat
-from hmmfix.learn.uncertainty import Uncertainty
+from hmmfix.learn.uncertainty import separation
+from hmmfix.learn.uncertainty.standard_errors import Uncertainty
+from hmmfix.learn.uncertainty.summary import Summary, describe_flat
 from hmmfix.model import HMM
 from hmmfix.part import Limits
 from hmmfix.probabilities import Role

@@ -97,7 +97,8 @@ class Run:
             is_level = (
                 abs(candidates.objective - candidates.objective[candidates.best]) <= self.problem.margin
             )
-        if is_start.sum() < state.starts:  # The count stands, unless a variant has beaten what they agreed on.
+        # Once the starts are left behind the count stands, unless a variant has beaten what they agreed on.
+        if is_start.sum() < state.starts:
             return state if (is_start & is_level).any() else state._replace(agreed=1)
         return state._replace(starts=int(is_start.sum()), agreed=max(int((is_start & is_level).sum()), 1))
 

@@ -83,7 +83,7 @@ class Settings:
         # A NumPy integer would not do as the size of a compiled array.
         object.__setattr__(self, "num_states", require_whole("num_states", self.num_states, 1))
         require_whole("seed", self.seed)
-        if np.ndim(self.trials):
+        if self.trials is not None and np.ndim(self.trials):
             raise ValueError("`trials` is one number; if they vary, pass two columns: successes and failures")
         for name in ("starts", "components", "trials", "layers", "max_iterations", "lags"):
             if (value := getattr(self, name)) is not None:

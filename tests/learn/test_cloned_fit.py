@@ -11,7 +11,7 @@ import pytest
 import hmmfix as hf
 from hmmfix.kernels import grouped
 from hmmfix.learn import progress
-from hmmfix.learn.kneser_ney import KneserNey, _discounts, levels
+from hmmfix.learn.cloned.kneser_ney import KneserNey, _discounts, levels
 from hmmfix.learn.settings import Settings
 
 WORDS = ["abc", "cba", "bbac", "caab", "acca"]

@@ -250,7 +250,7 @@ def test_ems_statistics_give_the_errors_that_the_gradient_does(options):
 
 
 def test_too_many_parameters_are_refused(monkeypatch, series):
-    monkeypatch.setattr("hmmfix.learn.uncertainty.MOST_PARAMETERS", 6)
+    monkeypatch.setattr("hmmfix.learn.uncertainty.standard_errors.MOST_PARAMETERS", 6)
     with pytest.raises(ValueError, match="7 parameters, but a summary takes at most 6"):
         hf.fit(series, 2).summary()
 

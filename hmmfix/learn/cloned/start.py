@@ -5,7 +5,7 @@ from scipy import sparse
 
 from hmmfix.learn import tuning
 from hmmfix.learn.cloned.design import Design
-from hmmfix.learn.kneser_ney import Level
+from hmmfix.learn.cloned.kneser_ney import Level
 
 _ROUNDS = 6
 

@@ -15,9 +15,9 @@ from hmmfix import backend, memory
 from hmmfix.learn import tuning
 from hmmfix.learn.cloned import steps
 from hmmfix.learn.cloned.design import MARKS, design
+from hmmfix.learn.cloned.kneser_ney import KneserNey, Level, levels
 from hmmfix.learn.cloned.start import guess_clones
 from hmmfix.learn.cloned.steps import Layout, Steps, Tables
-from hmmfix.learn.kneser_ney import KneserNey, Level, levels
 from hmmfix.sizes import round_up
 from hmmfix.threads import thread_count
 

@@ -13,18 +13,19 @@ from jaxtyping import PyTree
 
 from hmmfix import backend, part
 from hmmfix.compiling import small_jit
-from hmmfix.learn import bfgs, declared, tuning
+from hmmfix.learn import tuning
 from hmmfix.learn.baum_welch import baum_welch, verify
 from hmmfix.learn.budget import Budget
 from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.coordinates import Packing, Space, pack
-from hmmfix.learn.information import Surface
+from hmmfix.learn.custom import bfgs, declared
 from hmmfix.learn.objectives import Exact, Expected
 from hmmfix.learn.problem import Priors, Problem, Reporter
 from hmmfix.learn.result import Fit, conclude
 from hmmfix.learn.runner import Run
 from hmmfix.learn.search import race
 from hmmfix.learn.settings import Settings
+from hmmfix.learn.uncertainty.information import Surface
 from hmmfix.model import HMM
 from hmmfix.part import Units
 from hmmfix.probabilities import Probabilities, Role

@@ -19,9 +19,9 @@ from hmmfix.compiling import small_jit
 from hmmfix.constraints import PROBABILITY, Constraint
 from hmmfix.learn.budget import Budget
 from hmmfix.learn.candidates import Candidates
-from hmmfix.learn.information import Information, Surface
 from hmmfix.learn.problem import Problem, Reporter
-from hmmfix.learn.summary import BOUNDARY, FIXED, FLAT, Row, Summary
+from hmmfix.learn.uncertainty.information import Information, Surface
+from hmmfix.learn.uncertainty.summary import BOUNDARY, FIXED, FLAT, Row, Summary
 from hmmfix.part import Estimate
 
 # Each parameter costs a pass or two over the data.

@@ -1,0 +1,1 @@
+"""How well the data determines a fit: standard errors, flat directions and separation."""
