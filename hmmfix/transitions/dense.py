@@ -25,7 +25,7 @@ _ROWS_A_PASS, _ROWS_A_PASS_ON_DEVICE = 12, 512
 # A chain that goes one way runs step by step, where a few passes beat even the smallest matrix.
 _FEW_PASSES, _FEW_SEQUENCES = 4, 32
 # With fewer states than this, blocks joined by transfer matrices cost little and use every core.
-_FEWEST_STATES = 4
+_FEWEST_STATES = 5
 
 
 class Dense(Tabular):

@@ -362,4 +362,4 @@ def _from_law(name: str, probs: np.ndarray) -> Float[np.ndarray, "ages 2"]:
     dtype, probs = probs.dtype, np.trim_zeros(Probabilities.of(name, probs).on_host(), "b")
     # Summed from the far end, so that a thin tail keeps its digits.
     survival = np.cumsum(probs[::-1])[::-1]
-    return (np.stack([probs, np.append(survival[1:], 0)], 1) / survival[:, None]).astype(dtype)
+    return (np.stack([probs, np.pad(survival[1:], (0, 1))], 1) / survival[:, None]).astype(dtype)

@@ -364,7 +364,7 @@ def _summed_over_silent_routes(transition: OnGraph) -> Probabilities:
 def _walk(graph: Graph, cdfs: Float[Array, " slots"], starts: Array, uniform: Array) -> Int[Array, "T rows"]:
     """Sample the chain, by bisection among the moves out of each node."""
     # The end is one more node, whose only move leads back to it.
-    sources, targets = np.append(graph.sources, graph.end), np.append(graph.targets, graph.end)
+    sources, targets = (np.concatenate([nodes, [graph.end]]) for nodes in (graph.sources, graph.targets))
     _, first, width = np.unique(sources, return_index=True, return_counts=True)
     firsts, lasts, leads_to = (jnp.asarray(each, jnp.int32) for each in (first, first + width - 1, targets))
     cdfs = jnp.append(cdfs, 1)
