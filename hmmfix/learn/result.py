@@ -135,7 +135,8 @@ def conclude(run: Run, method: str) -> Fit:
     elif not converged:
         status = "out of iterations"
     else:
-        status = "starts disagreed" if state.agreed == 1 < state.starts else "converged"
+        # Only EM's race runs several starts to rest, so only there can they be seen to differ.
+        status = "starts disagreed" if method == "em" and state.agreed == 1 < state.starts else "converged"
 
     layered = state.layered or (last if method == "unrolled" else None)
     layered_model, gap = None, None
