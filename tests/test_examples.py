@@ -36,7 +36,7 @@ def test_notebook(notebook, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "source", [p for p in sorted(ROOT.glob("hmmfix/**/*.py")) if ">>>" in p.read_text()], ids=str
+    "source", [p for p in sorted(ROOT.glob("hmmfix/**/*.py")) if " >>> " in p.read_text()], ids=str
 )
 def test_docstrings(source):
     module = importlib.import_module(".".join(source.relative_to(ROOT).with_suffix("").parts))
