@@ -71,7 +71,7 @@ def left_to_right(d, steps, rng):
 
 @pytest.mark.parametrize(
     ("d", "steps"),
-    [(4, 5000), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(70, 600), (20, 3000)])],
+    [(5, 5000), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(70, 600), (20, 3000)])],
 )
 @pytest.mark.parametrize("is_hostile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_zeros_in_a_dense_array_are_found_and_change_no_answer(d, steps, is_hostile, monkeypatch):

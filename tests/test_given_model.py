@@ -59,10 +59,8 @@ def test_samples_far_from_zero_have_their_spread():
 def test_a_move_of_one_in_a_hundred_million_has_its_share_of_the_uniform_numbers(monkeypatch):
     """Sweeping the numbers near the boundary stands for the 1e8 draws that would show it."""
     model = hf.HMM([1, 0], [[1 - 1e-8, 1e-8], [0, 1]], SYMBOLS)
-    near_one = 1 - (np.arange(40) + 0.5) * 1e-9
-    monkeypatch.setattr(
-        "hmmfix.sampling.walk", lambda a, b, u: paths.walk(a, b, 0 * u + near_one.astype(u.dtype))
-    )
+    near_one, walk = 1 - (np.arange(40) + 0.5) * 1e-9, paths.walk
+    monkeypatch.setattr(paths, "walk", lambda a, b, u: walk(a, b, 0 * u + near_one.astype(u.dtype)))
     assert np.asarray(hf.sample(0, model, 2, 40).states)[:, 1].tolist() == [1] * 10 + [0] * 30
 
 

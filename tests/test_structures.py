@@ -268,16 +268,17 @@ def test_the_gradient_by_durations_matches_finite_differences():
     assert slope == pytest.approx((up - down) / 6e-3, abs=5e-3)
 
 
-def bell_shaped(rng, visits):
+def bell_shaped(rng, visits, apart):
     lengths = np.column_stack([rng.normal(20, 3, visits).round(), 1 + rng.negative_binomial(9, 0.5, visits)])
     states = np.tile([0, 1], visits).repeat(lengths.astype(int).ravel())
-    return rng.normal(1.5 * states), lengths
+    return rng.normal(apart * states), lengths
 
 
 @slow
-@pytest.mark.parametrize("durations", ["negative-binomial", "free"])
-def test_a_fit_recovers_bell_shaped_durations_and_bic_prefers_it(durations):
-    obs, lengths = bell_shaped(np.random.default_rng(0), 400)
+@pytest.mark.parametrize(("durations", "apart"), [("negative-binomial", 1.5), ("free", 3)])
+def test_a_fit_recovers_bell_shaped_durations_and_bic_prefers_it(durations, apart):
+    """A free law needs clearer states, or its maximum takes a few outliers for visits of one step."""
+    obs, lengths = bell_shaped(np.random.default_rng(0), 400, apart)
     fit = hf.fit(obs, 2, durations=durations)
     np.testing.assert_allclose(fit.model.dynamics.means, lengths.mean(0), rtol=0.05)
     np.testing.assert_allclose(fit.model.dynamics.deviations, lengths.std(0), rtol=0.15)

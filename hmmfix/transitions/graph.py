@@ -43,7 +43,8 @@ class Graph:
         self.targets = np.concatenate([table.ravel() for table in leads_to]).astype(np.int32)
         widths = [np.repeat(rows, shape[1]) for rows, shape in zip(owners, self.shapes, strict=True)]
         self.sources = np.concatenate(widths).astype(np.int32)
-        order = np.lexsort((self.targets, self.sources))
+        # Indices that outlive a call are int32: JAX may reuse an int64 array's conversion after x64 is off.
+        order = np.lexsort((self.targets, self.sources)).astype(np.int32)
         self.slots = order[self.targets[order] >= 0]  # Those that hold a move, by source and then target.
         self.has_end = bool((self.targets == self.end).any())
         self._key = (states, silent, self.shapes, self.sources.tobytes(), self.targets.tobytes())
@@ -76,7 +77,7 @@ class Graph:
                 slots = np.flatnonzero(is_within & (self.targets >= low) & (self.targets < high))
                 if first < stop and low < high and (goal != "end" or self.has_end):
                     ends = self.sources[slots] - first, self.targets[slots] - low
-                    found[origin, goal] = slots, Product(*ends, (stop - first, high - low))
+                    found[origin, goal] = slots.astype(np.int32), Product(*ends, (stop - first, high - low))
         return found
 
     @cached_property
