@@ -230,7 +230,7 @@ def _by_kernel(
     total, end, last, bound, peak, *stored = fused.run(
         "exact.forward",
         (chain.moves.matrix, scored.table, scored.symbols, scored.values, start, lengths.astype(jnp.int32)),
-        [((rows,), np.float64), belief, belief, belief, ((rows, 1), start.dtype)]
+        [((rows,), np.dtype(np.float64)), belief, belief, belief, ((rows, 1), start.dtype)]
         + [like if wanted else fused.UNUSED for like, wanted in zip(by_step, is_kept, strict=True)],
         (rows, steps),
         layout.programs(rows),
