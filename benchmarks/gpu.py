@@ -1,19 +1,23 @@
 """Check, then time, hmmfix's targets on a GPU: `python benchmarks/gpu.py --text tinyshakespeare.txt`.
 
 Each part runs in a process of its own under a time limit, and every figure is logged as soon as it is known.
+Several parts compile side by side, but each is timed with the others at rest.
 Peers: dynamax's two scans; pyjuice and torbi if they are installed. `--tiny` tries the script out anywhere.
 """
 
 import argparse
+import fcntl
 import functools
 import importlib.util
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -27,9 +31,12 @@ WIDE = [(384, 65, 1024, 256), (4096, 1024, 256, 64)]
 LAYERS = 4
 # A peer may multiply in TF32, so this only shows that it solved the same problem.
 PEER_TOLERANCE = 2e-2
+# The parallel scan holds a matrix for each step, so it gets only as much of the data as this allows.
+MOST_PARALLEL_BYTES = 1 << 30
+PEERS = ("dynamax", "dynamax parallel", "pyjuice", "torbi")
 
 
-# The parts. JAX is imported only in them, since the first process to start it takes most of the GPU.
+# The parts. Each yields its verbs as a record, and a call that returns when the GPU is done.
 
 
 def problem(cell):
@@ -48,14 +55,23 @@ def case_of(cell):
     return cases.Case(hf.HMM(*tables), list(obs))
 
 
-def timed(call, wait):
-    """Return a first call's result and seconds, and the median milliseconds of up to nine more."""
+def first_call(call):
+    """Return the result, a record of the seconds that it took, and the call to time again."""
+    import jax
+
+    start = time.perf_counter()
+    found = jax.block_until_ready(call())
+    return found, {"first_s": time.perf_counter() - start}, lambda: jax.block_until_ready(call())
+
+
+def milliseconds(call):
+    """Return the median of up to 25 calls, after one that wakes the GPU."""
     times = []
-    while len(times) < 2 or (len(times) < 10 and sum(times[1:]) < 2):
-        found, start = None, time.perf_counter()
-        found = wait(call())
+    while len(times) < 3 or (len(times) < 26 and sum(times) < 0.3):
+        start = time.perf_counter()
+        call()
         times.append(time.perf_counter() - start)
-    return found, {"first_s": times[0], "ms": 1e3 * statistics.median(times[1:])}
+    return 1e3 * statistics.median(times[1:])
 
 
 def fingerprint(values):
@@ -87,17 +103,22 @@ def keeps_the_promise(verb, cell, found):
 
 def in_jax(who, cell, verbs):
     import contenders
-    import jax
 
-    case, parallel = case_of(cell), functools.partial(contenders.dynamax, parallel=True)
+    whole = case = case_of(cell)
+    contender = contenders.dynamax if who.startswith("dynamax") else contenders.ours
+    if who == "dynamax parallel":
+        contender = functools.partial(contender, parallel=True)
+        case = whole.first(MOST_PARALLEL_BYTES // (4 * cell[0] ** 2))
     for verb in verbs:
-        contender = {"dynamax": contenders.dynamax, "dynamax parallel": parallel}.get(who, contenders.ours)
         if (entry := contender(verb, case)) is None:
             continue
-        found, times = timed(entry[0], jax.block_until_ready)
+        found, record, call = first_call(entry[0])
         found = entry[1](found)
-        is_right = keeps_the_promise(verb, cell, found) if who == "hmmfix" else None
-        yield {"verb": verb, **times, "is_right": is_right, "values": fingerprint(found)}
+        if who == "hmmfix":
+            record["is_right"] = keeps_the_promise(verb, cell, found)
+        if case.steps == whole.steps:
+            record["values"] = fingerprint(found)
+        yield {"verb": verb, "share": case.steps / whole.steps, **record}, call
 
 
 def dual(who, cell, verbs):
@@ -121,8 +142,8 @@ def dual(who, cell, verbs):
         "layers": (lambda: gradient(params, obs), lambda found: np.isfinite(found.transition).all()),
     }
     for verb in verbs:
-        found, times = timed(calls[verb][0], jax.block_until_ready)
-        yield {"verb": verb, **times, "is_right": bool(calls[verb][1](found))}
+        found, record, call = first_call(calls[verb][0])
+        yield {"verb": verb, **record, "is_right": bool(calls[verb][1](found))}, call
 
 
 def likelihood_memory(who, cell, verbs):
@@ -132,7 +153,8 @@ def likelihood_memory(who, cell, verbs):
 
     case = case_of(cell)
     used = jax.jit(hf.log_likelihood).lower(case.model, case.obs).compile().memory_analysis()
-    yield {"verb": "log_likelihood", "share_of_beliefs": used.temp_size_in_bytes / (4 * cell[0] * case.steps)}
+    share = used.temp_size_in_bytes / (4 * cell[0] * case.steps)
+    yield {"verb": "log_likelihood", "share_of_beliefs": share}, None
 
 
 def in_torch(who, cell, verbs):
@@ -155,13 +177,14 @@ def in_torch(who, cell, verbs):
         first, scores, tries = initial.log().cuda(), emission.T.log().cuda().contiguous(), []
         # It does not say which way round its matrix goes, so the way that finds the better path counts.
         for moves in transition.log().cuda(), transition.T.log().cuda().contiguous():
-            found, times = timed(
-                lambda moves=moves: torbi.decode(scores[symbols], lengths, moves, first), wait
-            )
-            path = found[0].cpu().numpy()
+
+            def decode(moves=moves):
+                return wait(torbi.decode(scores[symbols], lengths, moves, first))
+
+            path = decode()[0].cpu().numpy()
             score = logs[0][path[0]] + logs[1][path[:-1], path[1:]].sum() + logs[2][path, obs[0]].sum()
-            tries.append({"verb": "viterbi", **times, "values": fingerprint(score)})
-        yield max(tries, key=lambda record: record["values"])
+            tries.append(({"verb": "viterbi", "values": fingerprint(score)}, decode))
+        yield max(tries, key=lambda each: each[0]["values"])
         return
 
     import pyjuice
@@ -172,17 +195,31 @@ def in_torch(who, cell, verbs):
     def em_step():
         circuit(symbols)
         circuit.backward(symbols, flows_memory=0.0)
-        circuit.mini_batch_em(step_size=1.0)
+        wait(circuit.mini_batch_em(step_size=1.0))
 
-    with torch.no_grad():
-        circuit(symbols, record_cudagraph=True)
-        found, times = timed(lambda: circuit(symbols), wait)
-        yield {"verb": "log_likelihood", **times, "values": fingerprint(found[0].cpu())}
-        circuit.backward(symbols, record_cudagraph=True)
-        yield {"verb": "em_step", **timed(em_step, wait)[1]}
+    torch.set_grad_enabled(False)
+    circuit(symbols, record_cudagraph=True)
+    found = circuit(symbols)[0].cpu()
+    yield {"verb": "log_likelihood", "values": fingerprint(found)}, lambda: wait(circuit(symbols))
+    circuit.backward(symbols, record_cudagraph=True)
+    em_step()
+    yield {"verb": "em_step"}, em_step
 
 
 PARTS = {"dual": dual, "memory": likelihood_memory, "pyjuice": in_torch, "torbi": in_torch}
+
+
+def run_part(who, cell, verbs, lock, limit):
+    """Compile and check beside other parts, and then time with none at work."""
+    with open(lock) as turn:
+        fcntl.flock(turn, fcntl.LOCK_SH)
+        signal.alarm(limit)  # A part that hangs must give up before those that wait for it do.
+        prepared = list(PARTS.get(who, in_jax)(who, cell, verbs))
+        signal.alarm(0)
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        for record, call in prepared:
+            times = {"ms": milliseconds(call) / record.pop("share", 1)} if call else {}
+            print(json.dumps(record | times), flush=True)
 
 
 # Running them.
@@ -198,12 +235,13 @@ class Log:
         with self.path.open("a") as file:
             print(json.dumps(record), file=file)
         shown = {key: float(f"{v:.4g}") if isinstance(v, float) else v for key, v in record.items()}
-        print(*(f"{key}={v}" for key, v in shown.items() if key != "values" and v is not None), flush=True)
+        line = " ".join(f"{key}={v}" for key, v in shown.items() if key != "values" and v is not None)
+        print(line + "\n", end="", flush=True)  # In one write, since threads log.
 
     def run(self, who, cell, command, limit=None):
         """Run a command with no compilation cache, log the records that it prints, and return its seconds."""
         with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as errors:
-            caches = {"JAX_COMPILATION_CACHE_DIR": cache, "XDG_CACHE_HOME": cache}
+            caches = dict.fromkeys(["JAX_COMPILATION_CACHE_DIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR"], cache)
             start, command = (
                 time.perf_counter(),
                 ["timeout", "-k", "5", str(limit or self.limit), sys.executable, *command],
@@ -219,11 +257,18 @@ class Log:
             errors.seek(0)
             said = errors.read()
         if child.returncode or "slower scans" in said:
-            self.add(who=who, cell=cell, failed="out of time" if child.returncode == 124 else said[-600:])
+            is_late = child.returncode in (124, -signal.SIGALRM, 128 + signal.SIGALRM)
+            self.add(who=who, cell=cell, failed="out of time" if is_late else said[-600:])
         return None if child.returncode else time.perf_counter() - start
 
-    def part(self, who, cell, verbs):
-        self.run(who, cell, [__file__, "--part", json.dumps([who, cell, verbs])])
+    def parts(self, parts, jobs):
+        def run(part):
+            command = [__file__, "--part", json.dumps([*part, str(self.path), self.limit])]
+            self.run(*part[:2], command, 2 * self.limit)
+
+        with ThreadPoolExecutor(jobs) as pool:
+            for start in range(0, len(parts), jobs):
+                list(pool.map(run, parts[start : start + jobs]))
 
     def find(self, who, cell, verb):
         found = (r for r in self.records if (r["who"], r["cell"], r.get("verb")) == (who, cell, verb))
@@ -232,7 +277,7 @@ class Log:
     def ms(self, who, cell, verb):
         return self.find(who, cell, verb).get("ms", np.nan)
 
-    def speed_up(self, cell, verb, peers=("dynamax", "dynamax parallel")):
+    def speed_up(self, cell, verb, peers=PEERS[:2]):
         """Return our lead over the fastest of the peers whose answers agree with ours."""
         ours, times = self.find("hmmfix", cell, verb), []
         for theirs in filter(None, (self.find(peer, cell, verb) for peer in peers)):
@@ -256,7 +301,7 @@ def summarise(log, batches, long, wide):
         print(f"| {name} | {figure:.3g} | {bound} | {verdict} |")
 
     print("\n| what | figure | target | |\n|---|--:|---|---|")
-    ours = [r for r in log.records if r["who"] not in ("dynamax", "dynamax parallel", "pyjuice", "torbi")]
+    ours = [r for r in log.records if r["who"] not in PEERS]
     target("failed checks", sum(r.get("is_right") is False or "failed" in r for r in ours), most=0)
     grid = [(cell, verb) for cell in batches for verb in VERBS] + [(c, v) for c in long for v in VERBS[:2]]
     target("geometric mean over dynamax", np.exp(np.mean(np.log([log.speed_up(*at) for at in grid]))), 12)
@@ -286,17 +331,16 @@ def main():
     parser.add_argument("--text", type=Path, help="the text to fit; without one, no fit is timed")
     parser.add_argument("--log", type=Path, default=Path("gpu.jsonl"))
     parser.add_argument("--limit", type=int, default=180, help="the seconds that each part may take")
+    parser.add_argument("--jobs", type=int, default=max(os.cpu_count() // 2, 1), help="parts at a time")
     stages = ["tests", "verbs", "dual", "wide", "first", "fit"]
     parser.add_argument("--only", nargs="+", choices=stages, default=stages)
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--part", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.part:
-        who, cell, verbs = json.loads(options.part)
-        for record in PARTS.get(who, in_jax)(who, cell, verbs):
-            print(json.dumps(record), flush=True)
-        return 0
+        return run_part(*json.loads(options.part))
 
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or the first process would take most of the GPU.
     batches, long, wide = ([(3, 4, 4, 16)], [], [(5, 4, 2, 16)]) if options.tiny else (BATCHES, LONG, WIDE)
     log, only = Log(options.log, options.limit), options.only
     if "tests" in only:
@@ -305,26 +349,26 @@ def main():
         seconds = log.run(
             "tests",
             None,
-            ["-m", "pytest", "-qx", "-m", "slow or not slow", *files, *chosen],
+            ["-m", "pytest", "-q", f"-n{options.jobs}", "-m", "slow or not slow", *files, *chosen],
             10 * options.limit,
         )
         log.add(who="tests", cell=None, seconds=seconds)
-    for cell in batches + long:
-        verbs = VERBS[:2] if cell in long else VERBS
-        if "verbs" in only or "dual" in only:
-            log.part("hmmfix", cell, verbs if "verbs" in only else ["filter"])
-        for who in ("dynamax", "dynamax parallel") if "verbs" in only else ():
-            log.part(who, cell, verbs)
-        if "dual" in only:
-            log.part("dual", cell, ["apply_map", "solve_backward", "layers"])
+    torch_peers, parts = list(filter(importlib.util.find_spec, PEERS[2:])), []
     if "verbs" in only:
-        log.part("memory", batches[-1], [])
-    for cell in wide if "wide" in only else ():
-        for who in "hmmfix", "dynamax", *filter(importlib.util.find_spec, ["pyjuice", "torbi"]):
-            log.part(who, cell, [*VERBS, "em_step"])
-    for cell in batches[::2] + batches[3:] + wide if "first" in only else ():
-        for verb in "smooth", "gradient":
-            log.part("first call", cell, [verb])
+        for who in "hmmfix", *PEERS[:2]:
+            parts += [(who, cell, VERBS[:2] if cell in long else VERBS) for cell in batches + long]
+        parts.append(("memory", batches[-1], []))
+    if "dual" in only:
+        parts += [("dual", cell, ["apply_map", "solve_backward", "layers"]) for cell in batches + long]
+    if "wide" in only:
+        parts += [
+            (who, cell, [*VERBS, "em_step"]) for who in ["hmmfix", "dynamax", *torch_peers] for cell in wide
+        ]
+    log.parts(parts, options.jobs)
+    if "first" in only:
+        cells = batches[::2] + batches[3:] + wide
+        firsts = [("first call", cell, [verb]) for verb in ("smooth", "gradient") for cell in cells]
+        log.parts(firsts, max(options.jobs // 3, 1))  # XLA compiles on several cores.
     for method in ("auto", "unrolled") if options.text and "fit" in only else ():
         size = (
             ["--states", "2", "--max-iterations", "2", "--starts", "1"]
