@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from hmmfix import engine
 from hmmfix.learn import tuning
 from hmmfix.learn.candidates import Candidates, importance
 from hmmfix.learn.objectives import Exact
@@ -34,7 +35,8 @@ def verify(run: Run, phase: str, exact: Exact, passes: int, advance: Advance | N
             continue
         if step or not best.converged[0] or not problem.windows.continues.any():
             break
-        found = problem.score(problem.in_users_dtype(best.theta[0]), problem.data)
+        if (found := exact.score(best.theta[0])) is None:
+            found = engine.total_log_likelihood(problem.in_users_dtype(best.theta[0]), problem.data)
         if abs(found - best.log_likelihood[0]) < problem.margin:
             break
         run.record(uncut.begin(best.theta))

@@ -1,6 +1,7 @@
 """How a fit spends its work: the method, the number of starts, and the sizes of tiles and mini-batches."""
 
 import dataclasses
+import itertools
 from functools import cached_property
 
 import numpy as np
@@ -34,18 +35,12 @@ class Budget:
         problem = self.problem
         can_blend = problem.base.emission.has_m_step and problem.base.dynamics.has_m_step
         is_large = self.has_many_states and problem.windows.size >= 4 * tuning.MINI_BATCH
-        return is_large and can_blend and not self._has_zeros and not problem.is_counted
+        return is_large and can_blend and problem.forgets and not problem.is_counted
 
     @property
     def searches(self) -> bool:
         """Whether there are local optima to choose among."""
         return not (self.has_start or self.states == 1 or self.problem.is_counted)
-
-    @cached_property
-    def _has_zeros(self) -> bool:
-        """Whether windows are unsafe: the chain may never forget, or it goes by the step's number."""
-        dynamics = self.problem.base.dynamics
-        return dynamics.has_zeros() or bool(dynamics.num_moves)
 
     def _cost(self, windows: Windows) -> float:
         """The work of one E-step and M-step of one candidate."""
@@ -68,17 +63,25 @@ class Budget:
         is_single = self.is_symbolic and self.has_many_states and problem.template.dtype == np.float32
         is_single &= not self.has_start and windows.size >= 4 * tuning.MINI_BATCH
         semiring = plan.fuse(
-            Scaled(np.dtype("f4" if is_single else "f8"), guarded=self._has_zeros), problem.base
+            Scaled(np.dtype("f4" if is_single else "f8"), guarded=not problem.forgets), problem.base
         )
         tile_size, is_alone = self._tile_size(on_cpu()), self.has_start or problem.is_counted
         # Candidates run side by side until a step holds enough beliefs to be worth its overhead. On an
         # accelerator that is all the starts at once, unless the data alone fill it.
         starts = self.settings.starts or (4 if self.has_many_states else 64)
         width, most = (128, 16) if on_cpu() else ((1 << 25) // windows.length, starts)
-        lanes = 1 if is_alone else int(np.clip(round_up(width // (tile_size * d)), 1, most))
+        lanes = round_up(width // (tile_size * d))
+        if windows.size <= tuning.SMALL_DATA and not self.has_many_states:  # And a call enough steps.
+            lanes = max(lanes, tuning.STEPS_A_CALL // (tile_size * windows.length))
+        lanes = 1 if is_alone else min(lanes, most)
         # Messages settle slowly, if ever, in a chain that need not forget.
         return Exact(
-            problem, windows, semiring, tile_size, lanes, self._has_zeros and bool(windows.continues.any())
+            problem,
+            windows,
+            semiring,
+            tile_size,
+            lanes,
+            not problem.forgets and bool(windows.continues.any()),
         )
 
     def _tile_size(self, is_for_cpu: bool) -> int:
@@ -133,12 +136,14 @@ class Budget:
         affordable = self.search_work / (tuning.PASSES_A_START * self._cost(self.first_objective.windows))
         return int(np.clip(affordable, 4, 64 if self.method == "em" and self.states > 3 else 32))
 
-    @property
-    def first_wave(self) -> int:
-        """How many of the starts race first. The rest follow unless most of these reach the same fit."""
-        has_waves = self.problem.has_regressors and self.problem.windows.size >= tuning.LEAST_STEPS_FOR_WAVES
-        has_waves &= self.method == "em" and self.settings.starts is None
-        return min(tuning.FIRST_WAVE, self.num_starts) if has_waves else self.num_starts
+    @cached_property
+    def waves(self) -> list[range]:
+        """The starts' numbers, in the waves in which they race until enough of them agree."""
+        count, stops = self.num_starts, []
+        if self.method == "em" and self.settings.starts is None and (on_cpu() or self.problem.has_regressors):
+            affordable = tuning.WAVE_WORK / (tuning.PASSES_A_START * self._cost(self.subset.windows))
+            stops = [stop for stop in tuning.WAVES if affordable <= stop <= count / 2]
+        return list(itertools.starmap(range, itertools.pairwise([0, *stops, count])))
 
     @property
     def num_unrolled(self) -> int:

@@ -11,7 +11,6 @@ from hmmfix.emissions.naming import Asked
 from hmmfix.learn import tuning
 from hmmfix.learn.baum_welch import baum_welch, verify
 from hmmfix.learn.budget import Budget
-from hmmfix.learn.cloned.running import fit_cloned
 from hmmfix.learn.cloned.text import Text
 from hmmfix.learn.durations import fit_durations
 from hmmfix.learn.objectives import Exact
@@ -19,7 +18,7 @@ from hmmfix.learn.problem import Problem
 from hmmfix.learn.progress import reporting_steadily
 from hmmfix.learn.result import Fit, conclude
 from hmmfix.learn.runner import Run
-from hmmfix.learn.search import race, split_and_merge
+from hmmfix.learn.search import race_in_waves, split_and_merge
 from hmmfix.learn.settings import Prior, Settings
 from hmmfix.learn.starts import varied_starts
 from hmmfix.learn.stochastic import stepwise_em
@@ -124,6 +123,8 @@ def prepare(
 
 def solve(problem: Problem | Text) -> Fit:
     if isinstance(problem, Text):
+        from hmmfix.learn.cloned.running import fit_cloned  # A small fit would feel SciPy's import.
+
         return fit_cloned(problem)
     if problem.settings.adds_durations:
         return fit_durations(problem, solve)
@@ -136,14 +137,12 @@ def solve(problem: Problem | Text) -> Fit:
             _polish(run, budget)
 
     run.execute(loops)
-    return conclude(run, budget.method)
+    return conclude(run, budget.whole, budget.method)
 
 
 def _start(run: Run, budget: Budget) -> None:
     for _, rng in run.steps("start", 1):
-        thetas = (
-            varied_starts(run.problem, budget.first_wave, rng) if run.inherited is None else run.inherited
-        )
+        thetas = varied_starts(run.problem, budget.waves[0], rng) if run.inherited is None else run.inherited
         candidates = budget.first_objective.begin(thetas)
         if not np.isfinite(candidates.objective).any():
             raise ValueError(
@@ -155,9 +154,7 @@ def _start(run: Run, budget: Budget) -> None:
 
 def _search_by_em(run: Run, budget: Budget) -> None:
     if budget.searches:
-        race(run, "search", budget.subset, budget.race_passes)
-        if budget.first_wave < budget.num_starts:
-            _second_wave(run, budget)
+        race_in_waves(run, "search", budget.subset, budget.race_passes, budget.waves[1:])
         split_and_merge(
             run, "search", budget.subset, budget.variant_passes(budget.subset), tuning.GENERATIONS
         )
@@ -167,15 +164,6 @@ def _search_by_em(run: Run, budget: Budget) -> None:
         _carry(run, "polish", budget.whole)
         baum_welch(run, "polish", budget.whole, tuning.PASSES_A_START // 3)
         split_and_merge(run, "polish", budget.whole, budget.variant_passes(budget.whole), 2)
-
-
-def _second_wave(run: Run, budget: Budget) -> None:
-    for _, rng in run.steps("search", 1):
-        if run.state.agreed >= tuning.ENOUGH_AGREE and not run.candidates.collapses.any():
-            break
-        thetas = varied_starts(run.problem, budget.num_starts, rng)[budget.first_wave :]
-        run.record(run.candidates.joined(budget.subset.begin(thetas)))
-    race(run, "search", budget.subset, budget.race_passes)
 
 
 def _search_stepwise(run: Run, budget: Budget) -> None:

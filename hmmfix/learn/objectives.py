@@ -35,6 +35,7 @@ from hmmfix.sizes import pad_axes
 
 # It lets a neighbour overrule a message that an earlier model made certain.
 _LEAST_MESSAGE = 1e-20
+_MOST_TO_SETTLE = 6
 
 
 class Expected(NamedTuple):
@@ -114,9 +115,13 @@ class Exact:
 
     @property
     def is_brief(self) -> bool:
-        problem = self.problem
-        is_small = problem.windows.size * problem.num_states <= tuning.BRIEF_FIT
-        return is_small or problem.has_regressors
+        return self.problem.windows.size <= tuning.SMALL_DATA or self.problem.has_regressors
+
+    @property
+    def spares_compiling(self) -> bool:
+        """Whether a few more passes of this program are sooner done than a quicker one is compiled."""
+        is_modest = self.windows.size * self.problem.num_states <= tuning.MODEST_PASS
+        return is_modest and not self.is_uncut and self.semiring.dtype == np.float64 and on_cpu()
 
     @property
     def step(self) -> EStep:
@@ -192,6 +197,23 @@ class Exact:
             if self.windows is self.problem.windows and np.isfinite(thetas[doubted]).all():
                 found.log_likelihood[doubted], found.statistics[doubted] = self._expect_uncut(thetas[doubted])
         return found
+
+    def settle(self, thetas: np.ndarray, messages: np.ndarray, share: float = 0.0) -> Expected | None:
+        """Repeat the E-step until the messages change by under this share of their first change, if ever."""
+        enough = None
+        for _ in range(_MOST_TO_SETTLE):
+            before = messages.copy()
+            found = self.expect_all(thetas, messages)
+            change = abs(messages - before).max((1, 2, 3))
+            enough = np.maximum(share * change, 1e-12) if enough is None else enough
+            if not (change > enough).any():
+                return found
+        return None
+
+    def score(self, theta: np.ndarray) -> float | None:
+        """Return the log-likelihood of the uncut data, if that `spares_compiling` and the messages settle."""
+        found = self.spares_compiling and self.settle(theta[None], self.fresh_messages(1))
+        return float(found.log_likelihood[0]) if found else None
 
     def expect(self, thetas: np.ndarray, messages: np.ndarray, index: np.ndarray) -> Expected:
         """Pass over the windows in `index`, updating `messages` in place."""

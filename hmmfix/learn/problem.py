@@ -24,7 +24,7 @@ from hmmfix.emissions import Categorical, Emission, Product, naming
 from hmmfix.emissions.atoms import MOST_ATOMS, find_atoms
 from hmmfix.engine import verbs
 from hmmfix.engine.statistics import Statistics
-from hmmfix.engine.tile import Recursion, Result, Rows
+from hmmfix.engine.tile import Result, Rows
 from hmmfix.learn import repeats, tuning
 from hmmfix.learn.coordinates import Frozen, Space, encode, pack
 from hmmfix.learn.settings import Prior, Settings
@@ -115,7 +115,17 @@ class Problem:
         return encode(self.base)
 
     def _window_length(self) -> int:
-        return tuning.window_length(self.num_states)
+        """Many short sequences are cut shorter, so that whatever their lengths they share one program."""
+        batch, usual = self.batch, tuning.window_length(self.num_states)
+        steps = sum(int(group.lengths.sum()) for group in batch.groups)
+        is_short = batch.size >= tuning.MANY_SEQUENCES and batch.longest <= usual
+        can_share = is_short and steps <= tuning.SMALL_DATA and self.forgets and backend.on_cpu()
+        return min(usual, tuning.SHORT_WINDOW) if can_share else usual
+
+    @cached_property
+    def forgets(self) -> bool:
+        """Whether windows are safe: not if the chain has zeros, or goes by the step's number."""
+        return not (self.template.dynamics.has_zeros() or self.template.dynamics.num_moves)
 
     def revised(self, settings: Settings) -> "Problem":
         """Return the problem of the same data under other settings."""
@@ -177,10 +187,11 @@ class Problem:
         self.unit_shift = -float(is_seen.sum(0) @ np.log(of_emission.scale[:columns]))
         groups = [g._replace(values=of_step.standardise(np.asarray(g.values))) for g in self.batch.groups]
         self.data = self.batch._replace(groups=groups)
+        self.base = self.in_standard_units(self.template)
+
+    def in_standard_units(self, model: HMM) -> HMM:
         with backend.eagerly():
-            self.base = _rescaled(
-                part.on_host(self.template.without_labels()), *(u.inverse for u in self.units)
-            )
+            return _rescaled(part.on_host(model.without_labels()), *(u.inverse for u in self.units))
 
     def _require_identifiable(self, steps: np.ndarray) -> None:
         emission, dynamics = self.template.emission, self.template.dynamics
@@ -249,9 +260,12 @@ class Problem:
         """Whether every state is known, and nothing else is hidden, so that the fit is a count."""
         if self.settings.labels is None or not self.base.emission.has_m_step:
             return False
-        families = self.base.emission.by_column()
-        has_components = any("components" in family.options() for family in families)
-        return not has_components and bool((self.windows.steps()[:, len(families) - 1] >= 0).all())
+        known = self.windows.steps()[:, len(self.base.emission.by_column()) - 1]
+        return not self.has_components and bool((known >= 0).all())
+
+    @property
+    def has_components(self) -> bool:
+        return any("components" in family.options() for family in self.base.emission.by_column())
 
     @cached_property
     def by_gradient(self) -> bool:
@@ -389,16 +403,6 @@ class Problem:
         found = self.space.statistics.unpack(statistics)
         return found.initial + self.base.dynamics.arrivals(found.transition)
 
-    def score(self, model: HMM, batch: Batch) -> float:
-        """Return the total log-likelihood, by the way that is soonest done if it is done only once."""
-        is_brief = (
-            tuning.BRIEF_FIT < batch.longest <= tuning.BRIEF_SWEEP
-            and self.has_regressors
-            and backend.on_cpu()
-        )
-        results = engine.run(_ScoreUncut() if is_brief else verbs.Score(), model, batch).results
-        return float(sum(result.log_likelihood.sum() for result in results))
-
     def in_users_dtype(self, theta: np.ndarray) -> HMM:
         """Return the learner's model at the precision of the final score, whose program it shares."""
         return part.stored(self.space.decode(theta))
@@ -521,13 +525,6 @@ _statistics_of = jax.jit(_shapes_of_statistics, static_argnums=0)
 
 
 @dataclass(frozen=True)
-class _ScoreUncut(verbs.Score):
-    """Blocks would take a second program."""
-
-    recursion = Recursion.UNCUT
-
-
-@dataclass(frozen=True)
 class _Inspect:
     """Find the windows with a value outside the support, and count each window's observations."""
 
@@ -543,5 +540,6 @@ class _Inspect:
 
 def over_windows(function: Any, parameters: Any, windows: Windows) -> Result:
     """Run a function that needs no recursion over all the windows."""
-    size = min(round_up(windows.count), max(tuning.STEPS_AT_ONCE // windows.length, 1))
+    most = tuning.SMALL_TILE if windows.size <= tuning.SMALL_DATA else tuning.STEPS_AT_ONCE // windows.length
+    size = min(round_up(windows.count), max(most, 1))
     return engine.map_each(function, [(parameters, Rows(windows.values, windows.lengths))], size)[0]

@@ -18,9 +18,10 @@ from hmmfix.emissions import Emission
 from hmmfix.engine.tile import Result, Rows
 from hmmfix.learn import tuning
 from hmmfix.learn.baum_welch import em_iteration
-from hmmfix.learn.budget import Budget
 from hmmfix.learn.checkpoint import Record
+from hmmfix.learn.coordinates import encode
 from hmmfix.learn.custom import declared
+from hmmfix.learn.objectives import Exact
 from hmmfix.learn.problem import Problem, over_windows
 from hmmfix.learn.runner import Run
 from hmmfix.learn.starts import assembled
@@ -107,12 +108,12 @@ class Fit:
         return self.num_parameters * math.log(self.num_observations) - 2 * self.log_likelihood
 
 
-def conclude(run: Run, method: str) -> Fit:
+def conclude(run: Run, exact: Exact, method: str) -> Fit:
     problem, state, last = run.problem, run.state, run.candidates.leaders()
     best = state.best_held_out or last
     is_early = not np.array_equal(best.theta, last.theta)
     model = problem.finish(best.theta[0], best.statistics[0])
-    log_likelihood = problem.score(model, problem.batch)
+    log_likelihood = _score(exact, model)
     converged = bool(last.converged[0]) and not is_early and not run.was_interrupted
     is_sound, uncertainty = not (run.was_interrupted or best.collapses[0]), Uncertainty(problem, best)
     message = separation.describe(problem, best) if is_sound and not problem.is_custom else None
@@ -125,7 +126,7 @@ def conclude(run: Run, method: str) -> Fit:
         warnings.warn(message, stacklevel=4)
     elif not problem.is_custom and problem.visits(last.statistics[0]).min() < 0.5:
         status = "unused state"
-    elif not problem.is_custom and _is_no_better_than_one_state(problem, log_likelihood):
+    elif not problem.is_custom and _is_no_better_than_one_state(exact, log_likelihood):
         status = "no better than one state"
     elif converged and _may_be_flat(problem) and (flat := uncertainty.findings.flat):
         status, converged, message = "flat", False, " ".join(map(describe_flat, flat))
@@ -162,6 +163,16 @@ def conclude(run: Run, method: str) -> Fit:
         num_left_out=problem.num_left_out,
         _uncertainty=uncertainty,
     )
+
+
+def _score(exact: Exact, model: HMM) -> float:
+    """Return the log-likelihood of the model as the user gets it, by the fit's own program if it can."""
+    problem = exact.problem
+    if exact.spares_compiling and not problem.is_custom and problem.settings.labels is None:
+        found = exact.score(encode(problem.in_standard_units(model)))
+        if found is not None:
+            return found + problem.unit_shift
+    return engine.total_log_likelihood(model, problem.batch)
 
 
 def _may_be_flat(problem: Problem) -> bool:
@@ -202,25 +213,27 @@ def _pooled(problem: Problem, single: Emission) -> Iterator[float]:
         single = _maximise(single, statistics)
 
 
-def _can_copy(problem: Problem) -> bool:
-    """Tell whether states that begin alike stay alike under the fit's own EM, and are few."""
+def _can_copy(exact: Exact) -> bool:
+    """Tell whether states that begin alike stay alike under the fit's own EM, and that pays."""
+    problem = exact.problem
     is_even = problem.base.dynamics.is_exchangeable and problem.settings.prior is None
-    return is_even and problem.settings.start is None and not problem.by_gradient and problem.num_states <= 4
+    is_even &= problem.settings.start is None and not (problem.by_gradient or problem.has_components)
+    return is_even and (exact.spares_compiling or (problem.has_regressors and problem.num_states <= 4))
 
 
-def _in_copies(problem: Problem, single: Emission) -> Iterator[float]:
+def _in_copies(exact: Exact, x: np.ndarray) -> Iterator[float]:
     """`_pooled` with a copy of the state for each of the fit's, which compiles nothing more."""
-    exact, d = Budget(problem).whole, problem.num_states
-    candidates = exact.begin(
-        assembled(problem, np.ones(d), np.ones((d, d)), single.permuted(np.zeros(d, int)))[None]
-    )
+    problem, d = exact.problem, exact.problem.num_states
+    copies = problem.base.emission.refitted(x, np.full((len(x), d), 1 / d))
+    candidates = exact.begin(assembled(problem, np.ones(d), np.ones((d, d)), copies)[None])
     while True:
         yield candidates.log_likelihood[0]
         candidates = em_iteration(exact, candidates)
 
 
-def _is_no_better_than_one_state(problem: Problem, log_likelihood: float) -> bool:
+def _is_no_better_than_one_state(exact: Exact, log_likelihood: float) -> bool:
     """Tell whether the gain over one state is within what the extra parameters win by chance."""
+    problem = exact.problem
     emission, settings, rng = problem.base.emission, problem.settings, np.random.default_rng(0)
     if (
         settings.labels is not None
@@ -234,8 +247,8 @@ def _is_no_better_than_one_state(problem: Problem, log_likelihood: float) -> boo
         single, total = emission.refitted(x, np.ones((len(x), 1))), -np.inf
         roles = single.roles()
         idle = single.of_columns(roles, problem.is_constant)
-        climb = _in_copies if problem.has_regressors and _can_copy(problem) else _pooled
-        for found in itertools.islice(climb(problem, single), 50):
+        climb = _in_copies(exact, x) if _can_copy(exact) else _pooled(problem, single)
+        for found in itertools.islice(climb, 50):
             earlier, total = total, found
             if not total > earlier + problem.margin:
                 break

@@ -12,18 +12,23 @@ from hmmfix.learn.coordinates import pack
 from hmmfix.learn.objectives import Exact
 from hmmfix.learn.problem import Problem
 from hmmfix.learn.runner import Run
-from hmmfix.learn.starts import assembled
+from hmmfix.learn.starts import assembled, varied_starts
 
 # The state to keep, the one that is merged into it and so freed, and the one to split.
 Move = tuple[int, int, int]
 
 
 def race(
-    run: Run, phase: str, exact: Exact, passes: int, generation: int = 0, advance: Advance = cycle
+    run: Run,
+    phase: str,
+    exact: Exact,
+    passes: int,
+    cycles: int = tuning.RACE_CYCLES,
+    generation: int = 0,
+    advance: Advance = cycle,
 ) -> None:
     """Run Baum-Welch on a generation's best candidates, fewer and fewer, for `passes` E-steps in all."""
-    most = min(passes // 3 + 2, tuning.VARIANT_CYCLES if generation else tuning.RACE_CYCLES)
-    for step, _ in run.steps(phase, most):
+    for step, _ in run.steps(phase, min(passes // 3 + 2, cycles)):
         candidates = run.candidates
         entrants = candidates.generation == generation
         running = _still_running(exact, candidates, entrants, step)
@@ -42,13 +47,31 @@ def _still_running(exact: Exact, candidates: Candidates, entrants: np.ndarray, s
         return ranking[:0]
     has_hope = (hope >= best) & (candidates.collapses <= candidates.collapses[ranking[0]])
     can_run = entrants & has_hope & candidates.can_move(problem.settings.max_iterations)
-    if problem.has_regressors and exact.windows is not problem.windows and problem.settings.polish:
-        # The last digits of a subset's optimum are of no use, once every hopeful start rests on it.
-        is_near = candidates.objective >= best - problem.margin
-        if (is_near & (candidates.gains[:, -1] <= problem.margin))[can_run].all():
-            return ranking[:0]
+    # The last digits are the leader's to find, and on a subset they are of no use.
+    is_resting = (candidates.objective >= best - problem.margin) & (candidates.gains[:, -1] <= problem.margin)
+    if problem.settings.polish and is_resting[can_run].all():
+        return ranking[:0]
+    is_resting[ranking[0]] = False
+    can_run &= ~is_resting
     places = max(int(entrants.sum() * min(1, 4 / (step + 1)) ** 1.5), tuning.FINALISTS, exact.lanes)
     return ranking[can_run[ranking]][:places]
+
+
+def race_in_waves(run: Run, phase: str, exact: Exact, passes: int, later_waves: list[range]) -> None:
+    """Race the starts, and let further waves of them join until enough agree."""
+    for numbers in later_waves:
+        race(run, phase, exact, passes, tuning.WAVE_CYCLES)
+        for _, rng in run.steps(phase, 1):
+            if _agree(run, tuning.SHARE_FOR_NO_WAVE):
+                break
+            run.record(run.candidates.joined(exact.begin(varied_starts(run.problem, numbers, rng))))
+    race(run, phase, exact, passes)
+
+
+def _agree(run: Run, share: float) -> bool:
+    """Tell whether this share of the starts reached the best fit, on data where none has collapsed."""
+    enough = max(tuning.ENOUGH_AGREE, share * run.state.starts)
+    return run.state.agreed >= enough and not run.candidates.collapses.any()
 
 
 def split_and_merge(run: Run, phase: str, exact: Exact, passes: int, generations: int) -> None:
@@ -56,15 +79,15 @@ def split_and_merge(run: Run, phase: str, exact: Exact, passes: int, generations
     count = min(2 * passes // tuning.PASSES_A_START, tuning.MOST_VARIANTS)
     for generation in range(1, generations + 1) if count >= 4 else ():
         for _, rng in run.steps(phase, 1):
-            if not _is_worth_varying(run.problem, run.candidates, generation):
+            if _agree(run, tuning.SHARE_FOR_NO_VARIANTS) or not _is_worth_varying(run, generation):
                 break
             variants = _variants(exact, run.candidates.leaders(), count, rng)
             run.record(run.candidates.joined(exact.begin(variants, generation)))
-        race(run, phase, exact, passes, generation)
+        race(run, phase, exact, passes, tuning.VARIANT_CYCLES, generation)
 
 
-def _is_worth_varying(problem: Problem, candidates: Candidates, generation: int) -> bool:
-    best = candidates.leaders()
+def _is_worth_varying(run: Run, generation: int) -> bool:
+    problem, candidates, best = run.problem, run.candidates, run.candidates.leaders()
     if problem.settings.max_iterations and not best.converged[0]:
         return False
     if generation == 1:

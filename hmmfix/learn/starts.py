@@ -21,13 +21,13 @@ from hmmfix.probabilities import Probabilities
 Guess = tuple[np.ndarray, np.ndarray]
 
 
-def varied_starts(problem: Problem, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Return `count` starts as vectors, or the user's own."""
+def varied_starts(problem: Problem, numbers: range, rng: np.random.Generator) -> np.ndarray:
+    """Return these starts as vectors, or the user's own."""
     if problem.settings.start is not None:
         return problem.theta[None].copy()
     guesser = _Guesser(problem, rng)
     with backend.eagerly():
-        thetas = np.stack([guesser.start(number) for number in range(count)])
+        thetas = np.stack([guesser.start(number) for number in numbers])
     return thetas + tuning.JITTER * rng.normal(size=thetas.shape) * problem.movable
 
 
@@ -69,7 +69,7 @@ class _Guesser:
             guess, moves = self._by_stretches(places, number // 2)
         else:
             guess, moves = self._at_random(places, turn) if kind else self._by_values(places, turn)
-        if number % 3 == 0:
+        if number % 3 == 0 and not np.isnan(self.problem.priors.atoms).all():
             guess = self._with_atoms(places, guess, number // 3)
         if self.problem.settings.labels is not None:
             guess = self._agreeing(guess, np.nan_to_num(self.steps[places, -1], nan=-1).astype(int))

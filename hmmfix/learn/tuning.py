@@ -23,13 +23,14 @@ MOST_POLISH_PASSES = 6000
 WORK_A_STATE, WORK_A_COLUMN, WORK_A_STEP = 60, 100, 200
 WORK_A_COORDINATE = 100  # Of the M-step. Reasoned: it only matters for a vocabulary as large as the data.
 
-# On this many steps, a regression tries a first wave of starts, two of each kind, and no more if most of them
-# agree. On fewer, starts cost less than compiling does. Ten simulated switching regressions.
-LEAST_STEPS_FOR_WAVES, FIRST_WAVE, ENOUGH_AGREE = 1 << 13, 8, 6
-# Up to this many steps times states, a fit's passes take less time than optimising their code would. Timed.
-BRIEF_FIT = 1 << 13
-# Up to this length, a regression is swept in one piece sooner than its blocks are compiled. Timed.
-BRIEF_SWEEP = 1 << 17
+# The starts race in waves that end at these numbers. Each has this many cycles before the next joins it, and
+# the first has at least the starts that this work affords. Sampled HMMs.
+WAVES, WAVE_CYCLES, WAVE_WORK = (8, 24), 10, 1e9
+# Once this many starts, and this share of them, have reached the best fit, no more are tried, and no
+# variants. Sampled HMMs: where 4 of 8 agreed, 64 starts with variants did no better in any of 84.
+ENOUGH_AGREE, SHARE_FOR_NO_WAVE, SHARE_FOR_NO_VARIANTS = 4, 1 / 3, 1 / 2
+# Up to this many steps times states, a few passes take less time than compiling another program. Timed.
+MODEST_PASS = 1 << 20
 
 # The race. A start is dropped once this many times its recent gains would not bring it level. Small.
 OPTIMISM = 30
@@ -95,6 +96,8 @@ VARIANCE_FLOOR = 1e-10
 
 # Up to this many steps, compiling outweighs padding, so fits of all sizes share a few tiles. Timed.
 SMALL_DATA, SMALL_TILE = 1 << 14, 32
+STEPS_A_CALL = 1 << 13  # Over all its candidates. With fewer, Python takes as long as the call. Timed.
+MANY_SEQUENCES, SHORT_WINDOW = 8, 64  # Small fits.
 
 # For one model a class. Reasoned: two of each kind of start, which variants then improve on.
 STARTS_FOR_EACH_GROUP = 8

@@ -67,7 +67,9 @@ def fit_custom(
     run, budget = Run(problem), Budget(problem)
     search = _Search(run, budget)
     run.execute(search.loops)
-    return replace(conclude(run, "gradient"), params=problem.built(run.candidates.leaders().theta[0])[0])
+    return replace(
+        conclude(run, budget.whole, "gradient"), params=problem.built(run.candidates.leaders().theta[0])[0]
+    )
 
 
 def _is_table(node: object) -> bool:

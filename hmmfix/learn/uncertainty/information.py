@@ -12,7 +12,7 @@ import numpy as np
 from hmmfix.learn import updates
 from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.coordinates import in_lanes
-from hmmfix.learn.objectives import Exact, Expected
+from hmmfix.learn.objectives import Exact
 
 # In float64, a one-sided difference over this step has about five right digits.
 _STEP = 1e-5
@@ -38,7 +38,7 @@ class Surface:
         self.exact, self.theta, self.coordinates = exact, best.theta[0], coordinates
         is_usable = best.messages.shape == exact.fresh_messages(1).shape
         self._messages = best.messages.astype(np.float64) if is_usable else exact.fresh_messages(1)
-        found = self._settle(best.theta, self._messages, 0.0)
+        found = exact.settle(best.theta, self._messages)
         if found is None:  # The chain remembers across many windows.
             self.exact = dataclasses.replace(exact, is_uncut=True)
         self.height, self.gradient = (array[0] for array in self.at(np.zeros((1, len(coordinates)))))
@@ -67,19 +67,7 @@ class Surface:
         thetas, messages = np.tile(self.theta, (len(shifts), 1)), self._messages.repeat(len(shifts), 0)
         thetas[:, self.coordinates] += shifts
         with np.errstate(all="ignore"):
-            found = self._settle(thetas, messages, 1e-3) or exact.expect_all(thetas, messages)
+            found = exact.settle(thetas, messages, 1e-3) or exact.expect_all(thetas, messages)
         rows = (thetas, found.statistics)
         update = in_lanes(updates.gradient, problem.space, exact.lanes, rows, problem.priors)
         return found.log_likelihood + update.log_prior, update.onward[:, self.coordinates]
-
-    def _settle(self, thetas: np.ndarray, messages: np.ndarray, share: float) -> Expected | None:
-        """Repeat the E-step until the windows' messages change by under this share of their first change."""
-        enough = None
-        for _ in range(_MOST_PASSES):
-            before = messages.copy()
-            found = self.exact.expect_all(thetas, messages)
-            change = abs(messages - before).max((1, 2, 3))
-            enough = np.maximum(share * change, 1e-12) if enough is None else enough
-            if not (change > enough).any():
-                return found
-        return None
