@@ -11,10 +11,11 @@ import pytest
 import scipy.stats
 
 import hmmfix as hf
-from hmmfix import engine, memory
+from hmmfix import backend, engine, memory
 from hmmfix.engine import strategy, verbs
 from hmmfix.kernels import fused, fused_dual
-from hmmfix.learn import resident, tuning
+from hmmfix.learn import tuning
+from hmmfix.learn.budget import Budget
 from tests import interpreter
 from tests import reference as ref
 from tests.dual import paper
@@ -324,8 +325,8 @@ def test_a_wide_model_that_needs_logarithms():
 
 
 @pytest.mark.parametrize("way", ["scans"])
-@pytest.mark.parametrize(("method", "d"), [("stepwise", 66), ("unrolled", 2)])
-def test_mini_batches_on_the_device_learn_what_they_do_on_the_host(method, d, monkeypatch):
+@pytest.mark.parametrize(("method", "d"), [("stepwise", 66), ("unrolled", 2), ("gradient", 2), ("em", 2)])
+def test_a_fit_on_the_device_learns_what_it_does_on_the_host(method, d, monkeypatch):
     monkeypatch.setattr(tuning, "window_length", lambda states: 8)
     monkeypatch.setattr(tuning, "tile_steps", lambda states: 16)
     monkeypatch.setattr(tuning, "MINI_BATCH", 128)
@@ -334,10 +335,12 @@ def test_mini_batches_on_the_device_learn_what_they_do_on_the_host(method, d, mo
     fit = functools.partial(
         hf.fit, obs, d, method=method, starts=2, layers=layers, max_iterations=8, polish=False
     )
+    # A device's own tiles would hold all of this data, and leave no mini-batches.
+    monkeypatch.setattr(Budget, "_tile_size", lambda self, is_for_cpu: 2)
     on_device = fit()
-    monkeypatch.setattr(resident, "exact", lambda objective, batch_sizes: objective)
-    monkeypatch.setattr(resident, "unrolled", lambda objective: objective)
-    on_host = fit()
+    monkeypatch.setattr(backend, "platform", lambda: "cpu")
+    with jax.default_device(jax.devices("cpu")[0]):
+        on_host = fit()
     np.testing.assert_allclose(
         *([record.loss for record in f.history] for f in (on_device, on_host)), rtol=1e-5
     )

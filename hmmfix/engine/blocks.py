@@ -86,7 +86,10 @@ def solve_in_blocks(executor: Executor, job: Job, model: HMM, rows: Rows, blocks
         guess_by_run_ups() if blocks.run_up else transfer.boundaries(executor, job, model, cut, start)
     )
     unknown = xp.full(count, np.inf)
-    state, result = executor.repeat(one_pass, _State(before, after, unknown, unknown, np.int32(0)), again)
+    guessed = _State(before, after, unknown, unknown, np.int32(0))
+    state, result = (
+        one_pass(guessed) if blocks.most_passes == 1 else executor.repeat(one_pass, guessed, again)
+    )
 
     totals, within = result.totals, state.error <= tolerance
     # Totals cannot be taken apart by sequence, so all stand or fall together.

@@ -34,6 +34,7 @@ _SHORT_ON_TENSOR_CORES = 256
 _SHORT_PATH = 2048
 # On a GPU, a batch this wide gains too little from blocks to try them unless the chain forgets at this rate.
 _WIDE, _FORGETS_IN_A_RUN_UP = 512, 0.05
+_SETTLES_AT_ONCE = 0.2  # At this rate, a run-up nearly always finds a block's start.
 _FILLS_A_GPU = 1 << 16  # Beliefs in a step.
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -143,6 +144,9 @@ def _fast_precision(task: _Task) -> tuple[Semiring | None, ArrayLike]:
 def _fast_cuttings(task: _Task, is_single: bool) -> Iterator[plan.Blocks | None]:
     """Yield short blocks, and no cutting unless the float64 sweep that comes later would do as well."""
     if blocks := task.may_forget and task.blocks(slow=False):
+        # A GPU asks the host after each pass whether to go on, so there one pass gets a program of its own.
+        if task.concrete and not on_cpu() and _mixing(task.model).forgets(_SETTLES_AT_ONCE, within=4):
+            yield blocks._replace(most_passes=1)
         yield blocks
     if task.concrete:
         is_uncut = is_single and (task.is_short or not blocks)

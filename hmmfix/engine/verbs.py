@@ -166,7 +166,8 @@ def _usable_lengths(tile: Tile, swept: Swept) -> tuple[Array, Array]:
     """Return `lengths` and `after`, with impossible and doubted rows emptied so that they add nothing."""
     alive = jnp.isfinite(swept.log_likelihood)
     after = tile.after(swept)
-    after = jnp.zeros((len(alive), tile.num_substates)) if after is None else after
+    if after is None:  # Without the barrier, XLA would spend seconds on sums of these zeros as it compiles.
+        after = lax.optimization_barrier(jnp.zeros((len(alive), tile.num_substates)))
     return jnp.where(alive, tile.lengths, 0), jnp.where(alive[:, None], after, 0)
 
 

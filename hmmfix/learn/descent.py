@@ -9,11 +9,13 @@ import optax
 import scipy.optimize
 from jaxtyping import Array
 
+from hmmfix.backend import on_cpu
 from hmmfix.engine.tile import Rows
-from hmmfix.learn import resident, tuning
+from hmmfix.learn import tuning
 from hmmfix.learn.candidates import Candidates, importance
 from hmmfix.learn.coordinates import Packing, Space, in_lanes, pack
 from hmmfix.learn.objectives import Exact, LayeredLoss, Unrolled
+from hmmfix.learn.resident import Rounds
 from hmmfix.learn.runner import Run
 from hmmfix.learn.stochastic import by_mini_batches
 
@@ -64,8 +66,10 @@ def descend(run: Run, phase: str, objective: Exact | Unrolled, batch_sizes: np.n
     """Follow the objective's gradient on mini-batches."""
     problem, chosen = run.problem, run.settings.optimizer or _default_optimizer(len(batch_sizes))
     optimiser = _Optimiser(problem.space, chosen, getattr(objective, "loss", None))
-    objective = resident.unrolled(objective) if isinstance(objective, Unrolled) else objective
-    movable, lowest = resident.placed(objective, (problem.movable[None], problem.lowest[None]))
+    # After a pass over all the windows, the host redoes the candidates that are in doubt.
+    is_whole = isinstance(objective, Exact) and batch_sizes[0] == objective.windows.count
+    rounds = Rounds(batch_sizes, not (on_cpu() or is_whole))
+    movable, lowest = rounds.placed((problem.movable[None], problem.lowest[None]))
 
     def learn(candidates: Candidates, index: np.ndarray, update: int) -> tuple[Candidates, np.ndarray]:
         theta, state = candidates.theta, candidates.optimizer_state
@@ -77,9 +81,10 @@ def descend(run: Run, phase: str, objective: Exact | Unrolled, batch_sizes: np.n
             _Optimiser.step, optimiser, objective.lanes, (theta, state, gradient, slope.rows), seen
         )
         theta = xp.maximum(theta + xp.where(movable, change, 0), lowest)
-        return candidates._replace(theta=theta, optimizer_state=state), slope.log_likelihood
+        moved = candidates._replace(theta=theta, optimizer_state=state, collapses=slope.collapses)
+        return moved, slope.log_likelihood
 
-    by_mini_batches(run, phase, objective, batch_sizes, learn)
+    by_mini_batches(run, phase, objective, rounds, learn)
 
 
 def quasi_newton(run: Run, phase: str, exact: Exact, passes: int) -> None:

@@ -12,29 +12,26 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from hmmfix import engine, part
 from hmmfix.backend import eagerly, on_cpu
 from hmmfix.compiling import Effort
-from hmmfix.data.arrays import AnyArray
 from hmmfix.dual.loss import surprise
 from hmmfix.engine.statistics import Statistics
 from hmmfix.engine.tile import Result, Rows, Tile, Verb
 from hmmfix.kernels import fused
 from hmmfix.kernels.semirings import Scaled
 from hmmfix.kernels.sweep import Swept
-from hmmfix.learn import tuning, updates
+from hmmfix.learn import device_passes, tuning, updates
 from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.coordinates import Space, in_lanes, lane_groups, pack
+from hmmfix.learn.device_passes import Data, Held
 from hmmfix.learn.problem import Priors, Problem
 from hmmfix.learn.repeats import Tabulated
-from hmmfix.learn.windows import Windows
+from hmmfix.learn.windows import Windows, as_message
 from hmmfix.model import HMM
-from hmmfix.sizes import pad_axes
 
-# It lets a neighbour overrule a message that an earlier model made certain.
-_LEAST_MESSAGE = 1e-20
 _MOST_TO_SETTLE = 6
 
 
@@ -50,6 +47,7 @@ class Slope(NamedTuple):
 
     log_likelihood: np.ndarray
     gradient: np.ndarray
+    collapses: np.ndarray
     rows: Rows | None = None  # What a line search needs to evaluate the loss again, if it can.
 
 
@@ -136,12 +134,8 @@ class Exact:
         return self.windows.values if self.distinct_rows is None else self.windows.codes
 
     @cached_property
-    def _values_on_device(self) -> Array:
-        """All the windows, in whole tiles, sent once for every pass."""
-        with eagerly():
-            return jax.device_put(
-                pad_axes(self.values, len(self.values) + -len(self.values) % self.tile_size)
-            )
+    def _on_device(self) -> Data:
+        return Data.of(self.windows, self.values)
 
     def begin(self, thetas: np.ndarray, generation: int = 0) -> Candidates:
         """Return new candidates at these points."""
@@ -175,13 +169,12 @@ class Exact:
         )
 
     def slope(self, candidates: Candidates, index: np.ndarray) -> Slope:
-        """Differentiate a mini-batch's likelihood, updating the messages and the collapses in place."""
+        """Differentiate a mini-batch's likelihood, updating the messages in place."""
         thetas, messages = candidates.theta, candidates.messages
         is_all = len(index) == self.windows.count
         found = self.expect_all(thetas, messages) if is_all else self.expect(thetas, messages, index)
         update = self.update(thetas, found.statistics * self.windows.count / len(index))
-        candidates.collapses[:] = update.collapses
-        return Slope(found.log_likelihood, -update.onward / self.problem.num_observations)
+        return Slope(found.log_likelihood, -update.onward / self.problem.num_observations, update.collapses)
 
     def fresh_messages(self, count: int) -> np.ndarray:
         """Return `[candidates, 2, windows, d]`: each window's prior belief, and the evidence from it on."""
@@ -217,6 +210,8 @@ class Exact:
 
     def expect(self, thetas: np.ndarray, messages: np.ndarray, index: np.ndarray) -> Expected:
         """Pass over the windows in `index`, updating `messages` in place."""
+        if not on_cpu():
+            return self._expect_on_device(thetas, messages, index)
         continues, is_followed = self.windows.continues[index], self.windows.is_followed[index]
         following = np.where(is_followed, index + 1, index)
         before, after = messages[:, 0, index], messages[:, 1, following] * is_followed[:, None]
@@ -232,11 +227,28 @@ class Exact:
         corrected = found.log_likelihood + np.log(np.where(agreement > 0, agreement, 1))
         return Expected(corrected @ self.windows.weights[index], found.totals)
 
+    def _expect_on_device(
+        self, thetas: np.ndarray, messages: np.ndarray | Held, index: np.ndarray
+    ) -> Expected:
+        def run(thetas: np.ndarray, messages: PyTree, index: np.ndarray) -> PyTree:
+            given = (thetas, self.distinct_rows), self._on_device, index
+            return device_passes.expect(self.step, self.tile_size, messages, *given)
+
+        if isinstance(messages, Held):
+            padded = np.pad(index, (0, messages.most - len(index)), constant_values=self.windows.count)
+            messages.messages, *found = run(thetas, messages.messages, padded)
+            return Expected(*found)
+        with eagerly():
+            groups = [run(thetas[at], messages[at], index) for at in lane_groups(len(thetas), self.lanes)]
+        messages[:], *found = (
+            np.concatenate(part)[: len(thetas)] for part in zip(*jax.device_get(groups), strict=True)
+        )
+        return Expected(*found)
+
     def _run(self, thetas: np.ndarray, index: np.ndarray, before: np.ndarray, after: np.ndarray) -> Result:
         """Return the E-step's results with the candidates on their first axis."""
         windows, distinct_rows = self.windows, self.distinct_rows
-        values = self.values[index] if on_cpu() or len(index) < windows.count else self._values_on_device
-        rows = Rows(values, windows.lengths[index], by_row=windows.weights[index])
+        rows = Rows(self.values[index], windows.lengths[index], by_row=windows.weights[index])
         before = np.where(self.windows.offsets[index, None] == 0, np.nan, np.log(before))
         tasks = [
             (
@@ -259,11 +271,6 @@ class Exact:
             problem.verb, problem.space.decode(theta), problem.data
         )
         return total, pack(statistics, np)
-
-
-def as_message(values: AnyArray) -> AnyArray:
-    values = values / values.sum(-1, keepdims=True).clip(1e-300) + _LEAST_MESSAGE
-    return values / values.sum(-1, keepdims=True)
 
 
 @dataclass(frozen=True)
@@ -304,6 +311,10 @@ class Unrolled:
     def loss(self) -> LayeredLoss:
         return LayeredLoss(self.problem.space, self.layers, self.problem.template.dtype)
 
+    @cached_property
+    def _on_device(self) -> tuple[Data, Priors]:
+        return Data.of(self.windows, self.windows.values), jax.device_put(self.problem.priors)
+
     def fresh_messages(self, count: int) -> np.ndarray:
         """Return `[candidates, 1, windows, layers + 1, d]`: every layer's belief before each window."""
         d, opens = self.problem.num_states, self.windows.offsets[:, None, None] == 0
@@ -314,24 +325,30 @@ class Unrolled:
 
     def slope(self, candidates: Candidates, index: np.ndarray) -> Slope:
         """Differentiate a mini-batch's loss, updating the messages in place."""
-        problem, windows, messages = self.problem, self.windows, candidates.messages[:, 0]
-        rows = Rows(windows.values[index], windows.lengths[index])
-        tasks = [
-            (theta, rows._replace(before=own[index]))
-            for theta, own in zip(candidates.theta, messages, strict=True)
-        ]
-        found = jax.tree.map(
-            lambda *parts: np.stack(parts), *engine.map_each(self.loss, tasks, self.tile_size)
+        problem, thetas, priors = self.problem, candidates.theta, self.problem.priors
+        if isinstance(held := candidates.messages, Held):
+            data, priors = self._on_device
+            held.messages, found = device_passes.differentiate(self.loss, held.messages, thetas, data, index)
+        else:
+            found = self._differentiate(thetas, held[:, 0], index)
+        (log_likelihood, summed, rows), seen = found, max(self.windows.seen[index].sum(), 1)
+        of_prior = in_lanes(updates.gradient_of_prior, problem.space, 1, (thetas,), priors)
+        return Slope(
+            log_likelihood, summed / seen - of_prior / problem.num_observations, candidates.collapses, rows
         )
-        is_followed, d = windows.is_followed[index], problem.num_states
+
+    def _differentiate(self, thetas: np.ndarray, messages: np.ndarray, index: np.ndarray) -> PyTree:
+        """The host's `device_passes.differentiate`."""
+
+        def stacked(trees: list[PyTree]) -> PyTree:
+            return jax.tree.map(lambda *parts: np.stack(parts), *trees)
+
+        windows = self.windows
+        rows = [Rows(windows.values[index], windows.lengths[index], before=own[index]) for own in messages]
+        found = stacked(engine.map_each(self.loss, list(zip(thetas, rows, strict=True)), self.tile_size))
+        is_followed = windows.is_followed[index]
         carried = found.end[:, is_followed]
         messages[:, index[is_followed] + 1] = np.where(
-            np.isfinite(carried).all(-1, keepdims=True), carried, 1 / d
+            np.isfinite(carried).all(-1, keepdims=True), carried, 1 / self.problem.num_states
         )
-        of_prior = in_lanes(updates.gradient_of_prior, problem.space, 1, (candidates.theta,), problem.priors)
-        gradient = found.totals / max(windows.seen[index].sum(), 1) - of_prior / problem.num_observations
-        return Slope(
-            found.log_likelihood.sum(1),
-            gradient,
-            jax.tree.map(lambda *a: np.stack(a), *[r for _, r in tasks]),
-        )
+        return found.log_likelihood.sum(1), found.totals, stacked(rows)

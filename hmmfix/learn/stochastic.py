@@ -7,10 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from hmmfix.learn import resident, tuning
+from hmmfix.backend import on_cpu
+from hmmfix.learn import tuning
 from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.coordinates import Space, in_lanes, pack
 from hmmfix.learn.objectives import Exact, Unrolled
+from hmmfix.learn.resident import Rounds
 from hmmfix.learn.runner import Run
 
 # From the candidates, a mini-batch's windows and the update's number, to the candidates after the update and
@@ -34,12 +36,13 @@ def _play(
 
 
 def by_mini_batches(
-    run: Run, phase: str, objective: Exact | Unrolled, batch_sizes: np.ndarray, learn: Learner
+    run: Run, phase: str, objective: Exact | Unrolled, rounds: Rounds, learn: Learner
 ) -> None:
     """Take an update for each batch size, in rounds. Every other round halves the candidates."""
-    rounds, windows, lanes = min(tuning.ROUNDS, len(batch_sizes)), objective.windows, 0
-    round_of = ((progress_of(batch_sizes) + 1e-12) * rounds).astype(int)
-    for step, rng in run.steps(phase, rounds, tuning.PATIENCE_OF_MINI_BATCHES):
+    batch_sizes, windows, lanes = rounds.batch_sizes, objective.windows, 0
+    most = min(tuning.ROUNDS, len(batch_sizes))
+    round_of = ((progress_of(batch_sizes) + 1e-12) * most).astype(int)
+    for step, rng in run.steps(phase, most, tuning.PATIENCE_OF_MINI_BATCHES):
         count = len(run.candidates.theta)
         candidates = run.candidates.leaders(count if step < 2 or step % 2 else -(-count // 2))
         if not step:  # The candidates were evaluated on a subset of the windows, or by another objective.
@@ -50,9 +53,7 @@ def by_mini_batches(
             size = batch_sizes[update]
             order = rng.permutation(windows.count) if len(order) < size else order
             batches[update], order = np.sort(order[:size]), order[size:]
-        candidates, total = resident.run_round(
-            objective, functools.partial(_play, learn, batches), candidates, lanes
-        )
+        candidates, total = rounds.run(functools.partial(_play, learn, batches), candidates, lanes)
         seen = sum(windows.seen[index].sum() for index in batches.values())
         if seen:
             estimate = np.where(np.isfinite(total), total, -np.inf) * run.problem.num_observations / seen
@@ -63,8 +64,8 @@ def by_mini_batches(
 def stepwise_em(run: Run, phase: str, exact: Exact, batch_sizes: np.ndarray) -> None:
     """EM on running statistics, into which each mini-batch's are blended with a falling weight."""
     problem, work_left = run.problem, 1 - progress_of(batch_sizes)
-    exact = resident.exact(exact, batch_sizes)
-    given_priors = resident.placed(exact, problem.priors)
+    rounds = Rounds(batch_sizes, not on_cpu())
+    given_priors = rounds.placed(problem.priors)
 
     def learn(candidates: Candidates, index: np.ndarray, update: int) -> tuple[Candidates, np.ndarray]:
         left, scale, d = work_left[update], exact.windows.count / len(index), problem.num_states
@@ -83,7 +84,7 @@ def stepwise_em(run: Run, phase: str, exact: Exact, batch_sizes: np.ndarray) -> 
         candidates = candidates._replace(theta=moved.onward, statistics=statistics, collapses=moved.collapses)
         return candidates, found.log_likelihood
 
-    by_mini_batches(run, phase, exact, batch_sizes, learn)
+    by_mini_batches(run, phase, exact, rounds, learn)
 
 
 def _handicapped(exact: Exact, thetas: np.ndarray, update: int, work_left: float) -> np.ndarray:

@@ -4,10 +4,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hmmfix.data.arrays import AnyArray
 from hmmfix.data.batch import Batch
 from hmmfix.engine import cutting
 from hmmfix.engine.tile import Rows
 from hmmfix.sizes import round_up
+
+# It lets a neighbour overrule a message that an earlier model made certain.
+_LEAST_MESSAGE = 1e-20
+
+
+def as_message(values: AnyArray) -> AnyArray:
+    """Scale what one window hands to another."""
+    values = values / values.sum(-1, keepdims=True).clip(1e-300) + _LEAST_MESSAGE
+    return values / values.sum(-1, keepdims=True)
 
 
 class Windows(NamedTuple):
