@@ -5,14 +5,17 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from hmmfix import memory
-from hmmfix.backend import on_cpu
+from hmmfix.backend import eagerly, on_cpu
 from hmmfix.data.arrays import AnyArray
-from hmmfix.engine.tile import Job
-from hmmfix.kernels import fused, loops
-from hmmfix.kernels.semirings import MANY_PATHS, Scaled, Semiring
+from hmmfix.emissions import Emission
+from hmmfix.engine.programs import Signature, flatten
+from hmmfix.engine.tile import Job, Verb
+from hmmfix.kernels import compiled, fused, loops
+from hmmfix.kernels.semirings import MANY_PATHS, LogSum, Scaled, Semiring
 from hmmfix.model import HMM
 from hmmfix.sizes import padded_length, round_up
 from hmmfix.threads import thread_count
@@ -28,6 +31,10 @@ _LARGEST_TILE_BYTES = 256 << 20
 _SHARE_OF_DEVICE, _DEVICE_BYTES = 4, 16 << 30
 _WORTH_A_THREAD = 1 << 19
 _MOST_TO_TRANSFER = 24
+# Past this many states, a matrix product beats a compiled scan's sums of terms.
+_MOST_TERMS = 30
+# A compiled scan wants this many rows to fill its vector loops, and a step's beliefs in the nearest cache.
+_FEWEST_ROWS, _STEP_BYTES = 64, 8 << 10
 _SKIPPED_PADDING = 1440  # It has many divisors, for runs of steps of the best length.
 
 
@@ -43,7 +50,41 @@ def has_loops(model: HMM) -> bool:
 
 def has_compiled_loops(model: HMM) -> bool:
     """Tell whether the CPU can run this model's recurrences as compiled loops."""
-    return on_cpu() and loops.suits(1, model.dynamics.step_width) and loops.is_available()
+    return on_cpu() and loops.suits(1, model.dynamics.step_width) and compiled.is_available()
+
+
+def _termwise_rows(states: int, dtype: np.dtype) -> int:
+    """Return the most rows for a compiled scan: just short of a power of two, which needs no stagger."""
+    return max(round_up(_STEP_BYTES // (states * np.dtype(dtype).itemsize) + 1) * 7 // 16, _FEWEST_ROWS)
+
+
+@functools.lru_cache(maxsize=256)
+def _scores_plainly(emission: Signature) -> bool:
+    verdicts = []
+
+    def inspect(emission: Emission) -> None:
+        rows = _termwise_rows(emission.num_states, np.dtype(np.float32))
+        x = emission.blank(jnp.zeros((rows, *emission.step_shape)), jnp.ones(rows, bool))
+        verdicts.append(compiled.is_plain(jax.make_jaxpr(emission.scorer())(x).jaxpr))
+
+    with eagerly():
+        jax.eval_shape(inspect, emission.structure.unflatten(emission.abstract()))
+    return verdicts[0]
+
+
+def is_termwise(model: HMM) -> bool:
+    """Tell whether the CPU can compile this model's scans whole, with the scoring inside them."""
+    is_small = model.dynamics.has_one_matrix and 1 < model.num_states <= _MOST_TERMS
+    return is_small and on_cpu() and compiled.is_available() and _scores_plainly(flatten(model.emission)[1])
+
+
+def compile_whole(semiring: A, verb: Verb, model: HMM) -> A:
+    """Return the semiring with its recurrences as GPU kernels or compiled loops, where those can run."""
+    if verb.is_by_moves and has_compiled_loops(model):
+        return replace(semiring, looped=True)
+    if verb.is_by_moves and not isinstance(semiring, LogSum) and is_termwise(model):
+        return replace(semiring, termwise=True)
+    return fuse(semiring, model)
 
 
 def efficient_rows(states: int) -> int:
@@ -59,6 +100,7 @@ class Work(NamedTuple):
     states: int
     stored_bytes: int
     most_rows: int | None = None  # In a tile, if its steps are to be a compiled loop.
+    termwise_rows: int | None = None  # The same, if the whole scan is.
 
 
 def _has_form(model: HMM) -> bool:
@@ -75,7 +117,13 @@ def work(job: Job, model: HMM) -> Work:
         most_rows = (
             loops.most_rows(model.dynamics.step_width, job.semiring.dtype) if job.semiring.looped else None
         )
-        return Work(model.dynamics.num_substates, width * np.dtype(job.semiring.dtype).itemsize, most_rows)
+        termwise_rows = _termwise_rows(d, job.semiring.dtype) if job.semiring.termwise else None
+        return Work(
+            model.dynamics.num_substates,
+            width * np.dtype(job.semiring.dtype).itemsize,
+            most_rows,
+            termwise_rows,
+        )
 
     return model.memo(job, measure)
 
@@ -87,6 +135,9 @@ def tile_rows(work: Work, rows: int, steps: int, threads: int) -> int:
         fewest = max(min(efficient_rows(states) // 8, _REUSED_BYTES // each), MANY_PATHS)
         fewest = min(fewest, _LARGEST_TILE_BYTES // each)
         most = min(efficient_rows(states), max(_TILE_BYTES // each, fewest, 1))
+        if work.termwise_rows:
+            fewest = min(_FEWEST_ROWS, _LARGEST_TILE_BYTES // each)
+            most = min(work.termwise_rows, max(_TILE_BYTES // 2 // each, fewest, 1))
         if work.most_rows:
             return min(work.most_rows, round_up(most + 1) // 2, max(-(-rows // threads), 1))
     else:
@@ -129,6 +180,8 @@ def time_tile(work: Work, lengths: AnyArray, steps: int) -> tuple[int, int] | No
     """Return a wide, short tile for a verb that may stop and go on, unless one tile holds it all."""
     rows = len(lengths)
     if rows * steps * work.stored_bytes <= _TIME_TILE_BYTES:
+        return None
+    if work.termwise_rows and MANY_PATHS * steps * work.stored_bytes <= _REUSED_BYTES:
         return None
     # A tile stops with its longest row, so ragged rows take more tiles, to share the work out evenly.
     shares = THREADS * (2 if lengths.sum() < 0.75 * rows * steps and rows >= 256 * THREADS else 1)

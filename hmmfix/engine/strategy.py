@@ -5,7 +5,6 @@ A strategy is a precision and a way of cutting. The fast precision goes first, t
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -190,9 +189,7 @@ def strategies(verb: Verb, model: HMM, count: int, steps: int, concrete: bool) -
         ways += [Strategy(wide, *cutting) for cutting in _safe_cuttings(task, wide.guarded)]
     if verb.path != "best":
         ways.append(Strategy(LogSum(_DOUBLE)))
-    if verb.is_by_moves and plan.has_compiled_loops(model):
-        ways = [way._replace(semiring=replace(way.semiring, looped=True)) for way in ways]
-    return [way._replace(semiring=plan.fuse(way.semiring, model)) for way in ways]
+    return [way._replace(semiring=plan.compile_whole(way.semiring, verb, model)) for way in ways]
 
 
 def attempt(executor: Executor, verb: Verb, model: HMM, strategy: Strategy, rows: Rows) -> Result:

@@ -253,6 +253,8 @@ class Tile:
         """Turn steps in the semiring's layout into `[n, T, d]`, by a bare transpose, which is the fastest."""
         if not self.semiring.rows_last:
             return steps.swapaxes(0, 1)
+        if self.semiring.termwise:  # Its tiles are narrow enough for one pass to stay in cache.
+            return steps.transpose(2, 0, 1)
         matrix = lax.optimization_barrier(lax.collapse(steps, 0, 2))
         return lax.optimization_barrier(matrix.T).reshape(-1, *steps.shape[:2])
 

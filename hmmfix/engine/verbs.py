@@ -14,7 +14,7 @@ from hmmfix.backend import on_cpu
 from hmmfix.engine.tile import Recursion, Result, Tile, Verb
 from hmmfix.kernels import backward, loops
 from hmmfix.kernels.paths import top, trace_back
-from hmmfix.kernels.semirings import Scaled, einsum
+from hmmfix.kernels.semirings import einsum
 from hmmfix.kernels.sweep import FilterStep, Swept, step_numbers
 from hmmfix.model import HMM
 
@@ -114,7 +114,7 @@ class Predict(_OnLiveStates):
         probs = tile.model.require_symbols("predict").probs.astype(tile.dtype)
         # The narrower of the beliefs and the symbols' probabilities is what gets transposed.
         is_early = probs.shape[1] <= max(len(probs), _NARROW_OUTPUT)
-        emit = Scaled(tile.dtype, tile.semiring.rows_last).mixer(probs) if is_early else lambda same: same
+        emit = tile.semiring.plain(tile.dtype).mixer(probs) if is_early else lambda same: same
 
         def keep(step: FilterStep) -> Array:
             return _output(tile, emit(tile.by_state(step.predicted)), step)
@@ -137,7 +137,7 @@ class PredictTop(_OnLiveStates):
     count: int
 
     def run(self, tile: Tile) -> Result:
-        plain = Scaled(tile.dtype, tile.semiring.rows_last)
+        plain = tile.semiring.plain(tile.dtype)
         if tile.chain.moves.next_symbols:
             swept, kept = _by_next_symbols(tile, lambda law: top(plain, plain.arrange(law), self.count))
         else:

@@ -15,7 +15,7 @@ from hmmfix.backend import on_cpu
 from hmmfix.kernels import fused
 from hmmfix.kernels.folding import fold
 from hmmfix.kernels.moves import Moves
-from hmmfix.kernels.semirings import Scaled, einsum, outer_sum
+from hmmfix.kernels.semirings import Scaled, Semiring, einsum, outer_sum
 from hmmfix.kernels.sweep import Chain, Scored, Swept, step_numbers
 
 # The most steps that a kernel adds up in float32.
@@ -37,6 +37,10 @@ class Future(NamedTuple):
 
     smoothed: Array
     last_step: Int[Array, " rows"]
+
+    def stops(self, semiring: Semiring, steps: Array | int) -> Int[Array, " rows"]:
+        """Return each row's length, which is `steps` if its sequence goes on."""
+        return jnp.where(semiring.largest(self.smoothed) > semiring.zero, steps, self.last_step + 1)
 
 
 class Posterior(NamedTuple):
@@ -62,7 +66,8 @@ def smooth_back(moves: Moves, past: Past, future: Future) -> Posterior:
         smoothed = semiring.divide(joint, semiring.spread(semiring.total(joint)))
         return smoothed, (smoothed, ratio)
 
-    smoothed, ratio = lax.scan(retreat, future.smoothed, past, reverse=True)[1]
+    stops = future.stops(semiring, past.steps[-1] + 1) - past.steps[0]
+    smoothed, ratio = semiring.scan(retreat, future.smoothed, past, stops, reverse=True)[1]
     return Posterior(past.steps, past.filtered, smoothed, ratio)
 
 
@@ -86,7 +91,7 @@ def smooth_by_kernel(
         weights is not None and layout.can_count(steps) and (dtype != np.float32 or steps <= _LONGEST_SUM)
     )
     ratios |= weights is not None and not on_chip
-    stops = jnp.where(semiring.largest(future.smoothed) > semiring.zero, steps, future.last_step + 1)
+    stops = future.stops(semiring, steps)
     beliefs, pairs = (filtered.shape, dtype), ((layout.programs(rows), layout.width, layout.width), dtype)
     first, probabilities, ratio, sums = fused.run(
         "exact.backward",

@@ -7,9 +7,8 @@ time that stays in cache.
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +16,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from hmmfix import backend
-from hmmfix.kernels import paths
+from hmmfix.kernels import compiled, paths
 from hmmfix.kernels.backward import Future, Posterior
+from hmmfix.kernels.compiled import MOST_NUMBERS
 from hmmfix.kernels.moves import Moves
 from hmmfix.kernels.semirings import MANY_PATHS, LogSum, MaxPlus, Scaled, Semiring, lookup
 from hmmfix.kernels.sparse import sum_of
@@ -36,55 +35,12 @@ from hmmfix.kernels.sweep import (
 )
 from hmmfix.sizes import round_up
 
-C = TypeVar("C")
-
-# XLA hands larger sums to a library, which it cannot call from such a loop.
-MOST_NUMBERS = 4000
 # With fewer states than this, many rows fill the vector registers better than the states do.
 _WIDE = 24
 _SCALED_EVERY, _WAITING, _FEW_STATES = 8, 64, 16
 _RUN_BYTES = 192 << 10
 # Smoothed beliefs are normalised once a run, which in float32 must be soon.
 _LONGEST_RUN = {4: 64, 8: 1024}
-
-
-def _loop(
-    step: Callable[[C, PyTree], tuple[C, PyTree]], carry: C, steps: PyTree, reverse: bool = False
-) -> tuple[C, PyTree]:
-    from jax.experimental.scheduling_groups import xla_metadata_call
-
-    trace = jax.make_jaxpr(lambda carry: lax.scan(step, carry, steps, reverse=reverse), return_shape=True)
-    traced, shapes = trace(carry)
-
-    def scan(closed_over: list[Array], carried: list[Array]) -> list[Array]:
-        return jax.core.eval_jaxpr(traced.jaxpr, closed_over, *carried)
-
-    @functools.partial(xla_metadata_call, xla_cpu_small_call="true", inlineable="false")
-    def compiled(closed_over: list[Array], carried: list[Array]) -> list[Array]:
-        # XLA aborts the process if it has made an input of such a call unused. So each is read, in a test
-        # that never holds, and the barrier below keeps any from being replaced by a constant.
-        zeros = jnp.stack([each.ravel()[0] == 0 for each in closed_over + carried])
-        is_never = jnp.sum(zeros, dtype=jnp.int32) == len(zeros) + 1
-        return scan(closed_over, [jnp.where(is_never, jnp.zeros_like(each), each) for each in carried])
-
-    inputs = lax.optimization_barrier((list(traced.consts), jax.tree.leaves(carry)))
-    found = lax.platform_dependent(*inputs, cpu=compiled, default=scan)
-    return jax.tree.unflatten(jax.tree.structure(shapes), found)
-
-
-@functools.cache
-def is_available() -> bool:
-    """Try the widest loop, since the way to ask XLA for one is experimental."""
-
-    def normalised(values: Array) -> Array:
-        return _loop(lambda values, _: (values / values.sum(), None), values, jnp.zeros(2))[0]
-
-    try:
-        with backend.eagerly(), jax.set_mesh(None):
-            found = np.asarray(jax.jit(normalised)(np.ones(MOST_NUMBERS, np.float32)))
-    except (ImportError, TypeError, jax.errors.JaxRuntimeError):
-        return False
-    return bool(np.allclose(found, 1 / MOST_NUMBERS))
 
 
 def suits(rows: int, width: int | None) -> bool:
@@ -166,7 +122,7 @@ def _sweep_run(
 
     by_step = (step_numbers(steps)[::-1] % period == 0, active, evidence.likelihood)
     unharmed = None if bound is None else Flushed(bound, jnp.zeros_like(bound))
-    (onward, flushed), (joint, scale) = _loop(advance, (start, unharmed), by_step)
+    (onward, flushed), (joint, scale) = compiled.scan(advance, (start, unharmed), by_step)
 
     at, rows = jnp.clip(lengths - 1 - steps[0], 0, len(steps) - 1), jnp.arange(len(lengths), dtype=jnp.int32)
     last = joint[at, rows]
@@ -263,7 +219,7 @@ def smooth_back(moves: Moves, steps: Array, filtered: Array, future: Future) -> 
 
     later = semiring.divide(future.smoothed, semiring.spread(semiring.total(future.smoothed)))
     given = (filtered, inverse, semiring.spread(least).astype(filtered.dtype))
-    smoothed = _loop(retreat, later, given, reverse=True)[1]
+    smoothed = compiled.scan(retreat, later, given, reverse=True)[1]
     ratio = semiring.times(jnp.concatenate([smoothed[1:], later[None]]), inverse)
     return Posterior(steps, filtered, smoothed, ratio)
 
@@ -274,9 +230,7 @@ def trace_back(
     """Do as `paths.trace_back` for one run, looking only at the few states that lead to the next one."""
     semiring, rows = moves.semiring, jnp.arange(len(lengths), dtype=jnp.int32)
     if moves.ways_in is None:
-        return paths.trace_back(
-            moves, filtered, lengths, following, uniform, _loop if uniform is None else lax.scan
-        )
+        return paths.trace_back(moves, filtered, lengths, following, uniform)
     (sources, weights), beliefs, states = moves.ways_in, filtered.ravel(), filtered.shape[-1]
     at_end = jnp.clip(lengths - 1, 0, len(filtered) - 1)
     final = paths.pick(semiring, filtered[at_end, rows], None if uniform is None else uniform[at_end, rows])
@@ -299,4 +253,4 @@ def trace_back(
         state = jnp.where(t < lengths, jnp.where(later >= 0, state, final), -1)
         return state, state
 
-    return _loop(retreat, following, (step_numbers(filtered), uniform), reverse=True)[1]
+    return compiled.scan(retreat, following, (step_numbers(filtered), uniform), reverse=True)[1]

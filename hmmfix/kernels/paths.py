@@ -1,6 +1,5 @@
 """Drawing or choosing one state a step: forward from the chain, or backward from a sweep."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -9,9 +8,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from hmmfix.backend import on_cpu
-from hmmfix.kernels import fused
+from hmmfix.kernels import compiled, fused
 from hmmfix.kernels.moves import Moves
-from hmmfix.kernels.semirings import Scaled, Semiring, lookup
+from hmmfix.kernels.semirings import Semiring, lookup
 from hmmfix.kernels.sweep import step_numbers
 
 # Picking this few in turn is faster than XLA's selection, which takes one row at a time.
@@ -68,7 +67,16 @@ def _states(semiring: Semiring, scores: Array) -> Array:
     return lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim + semiring.state_axis)
 
 
+def _first_best_by_terms(scores: Float[Array, "d rows"]) -> Int[Array, " rows"]:
+    best, state = scores[0], jnp.zeros(scores.shape[1], jnp.int32)
+    for other, score in enumerate(scores[1:], 1):
+        best, state = lax.select(score > best, score, best), jnp.where(score > best, other, state)
+    return state
+
+
 def _first_best(semiring: Semiring, scores: Array) -> Int[Array, " rows"]:
+    if semiring.termwise:
+        return compiled.apart(_first_best_by_terms)(scores)
     # Two plain reductions vectorise on the CPU, where argmax's paired reduction does not.
     states = _states(semiring, scores)
     best = jnp.where(scores == semiring.spread(semiring.largest(scores)), states, jnp.iinfo(jnp.int32).max)
@@ -90,7 +98,7 @@ def _draw_one(semiring: Semiring, scores: Array, uniform: Array) -> Int[Array, "
     """Pick the last state of positive weight that starts at or below the draw, so never one of weight 0."""
     weights = semiring.to_probability(semiring.divide(scores, semiring.spread(semiring.largest(scores))))
     weights = weights.astype(uniform.dtype)  # In float32, a weight of 1e-8 would vanish from the sums.
-    plain, d = Scaled(uniform.dtype, semiring.rows_last), scores.shape[semiring.state_axis]
+    plain, d = semiring.plain(uniform.dtype), scores.shape[semiring.state_axis]
     if d <= _FEW_TO_SUM:
         starts = plain.mixer(jnp.asarray(np.tri(d, k=-1, dtype=weights.dtype).T))(weights)
     else:
@@ -110,7 +118,6 @@ def trace_back(
     lengths: Int[Array, " rows"],
     following: Int[Array, " rows"],
     uniform: Float[Array, "T rows"] | None = None,
-    scan: Callable[..., tuple[Array, Array]] = lax.scan,
 ) -> Int[Array, "T rows"]:
     """Pick each state from `filtered[t] * A[:, next state]`: the best one, or a draw if given `uniform`.
 
@@ -129,7 +136,11 @@ def trace_back(
 
     if semiring.fused and d <= _MOST_TO_TRACE:
         return _trace_by_kernel(moves, filtered.swapaxes(0, 1), lengths, following, uniform).T
-    return scan(retreat, following, (step_numbers(filtered), filtered, uniform), reverse=True)[1]
+    steps = step_numbers(filtered)
+    if semiring.looped:
+        return compiled.scan(retreat, following, (steps, filtered, uniform), reverse=True)[1]
+    path = semiring.scan(retreat, following, (steps, filtered, uniform), lengths, reverse=True)[1]
+    return jnp.where(steps[:, None] < lengths[None], path, -1)
 
 
 def _trace_by_kernel(

@@ -8,16 +8,17 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from hmmfix.backend import on_cpu
+from hmmfix.kernels import compiled
 from hmmfix.kernels.logarithm import log
 from hmmfix.probabilities import Probabilities
 from hmmfix.sizes import pad_axes
@@ -33,6 +34,7 @@ _WORTH_SPLITTING = 1024
 # Past this, float32's spacing between log-densities would show in the beliefs.
 COARSE_LOG_DENSITY = 64.0
 
+C = TypeVar("C")
 Mixer = Callable[[Array], Array]
 
 
@@ -84,6 +86,8 @@ class Semiring(ABC):
     guarded: bool = False
     fused: bool = False  # Whether GPU kernels do the work. They have no derivative.
     looped: bool = False  # Whether the CPU runs the recurrences as compiled loops. Nor have those.
+    # Whether sums over states are written out term by term, so that the CPU can compile a whole scan.
+    termwise: bool = False
     zero: ClassVar[float]
     one: ClassVar[float]
     # From this many states on, they fill the registers well enough, and a gather moves whole rows.
@@ -91,8 +95,20 @@ class Semiring(ABC):
 
     def laid_out(self, states: int, rows: int) -> Self:
         """Return this semiring in the layout that is faster for beliefs of this size."""
-        is_wide = rows >= MANY_PATHS and states < self.many_states
+        is_wide = self.termwise or (rows >= MANY_PATHS and states < self.many_states)
         return replace(self, rows_last=not (self.fused or self.looped) and (states <= _FEW_STATES or is_wide))
+
+    def plain(self, dtype: np.dtype) -> "Scaled":
+        """Return ordinary arithmetic in this semiring's layout."""
+        return Scaled(dtype, self.rows_last, termwise=self.termwise)
+
+    def scan(
+        self, step: compiled.Step[C], carry: C, steps: PyTree, stops: Array, reverse: bool = False
+    ) -> tuple[C, PyTree]:
+        """Do as `lax.scan`. Steps that lie past every row's stop may be skipped, leaving zeros."""
+        if self.termwise:
+            return compiled.scan(step, carry, steps, reverse, stops.max())
+        return lax.scan(step, carry, steps, reverse=reverse)
 
     @property
     def state_axis(self) -> int:
@@ -111,7 +127,8 @@ class Semiring(ABC):
         if not self.rows_last:
             return lookup(table, index)
         if len(table) > _SHORT_TABLE:
-            return lookup(table.T, index, axis=1)
+            # This bound is taken on whole vectors, and lets LLVM drop the gather's own from every entry.
+            return lookup(table.T, jnp.minimum(index.astype(jnp.uint32), len(table) - 1), axis=1)
         return self._choose(table, index)
 
     def _choose(self, table: Array, index: Array) -> Array:
@@ -121,7 +138,7 @@ class Semiring(ABC):
         return chosen
 
     def largest(self, beliefs: Array) -> Array:
-        return jnp.max(beliefs, self.state_axis)
+        return _over_states(jnp.maximum, beliefs) if self.termwise else jnp.max(beliefs, self.state_axis)
 
     def is_doubtful(self, evidence: Array) -> Array | bool:
         """Tell where one step's total is beyond what this semiring can vouch for."""
@@ -206,11 +223,11 @@ class Scaled(Semiring):
         return a / (b + (b < self.tiny).astype(b.dtype))
 
     def total(self, beliefs: Array) -> Array:
-        return jnp.sum(beliefs, self.state_axis)
+        return _over_states(jnp.add, beliefs) if self.termwise else jnp.sum(beliefs, self.state_axis)
 
     def mixer(self, matrix: Array) -> Mixer:
-        if self.rows_last and len(matrix) <= _FEW_STATES:
-            return lambda beliefs: functools.reduce(jnp.add, _terms(self, beliefs, matrix))
+        if self.termwise or (self.rows_last and len(matrix) <= _FEW_STATES):
+            return _by_terms(self, matrix)
         # The barrier keeps XLA from folding a transpose into the product, which would halve its speed.
         operand = lax.optimization_barrier(self.arrange(matrix))
         if self.rows_last:
@@ -293,7 +310,7 @@ class MaxPlus(Logarithmic):
 
     def mixer(self, matrix: Array) -> Mixer:
         if self.rows_last:
-            return lambda beliefs: functools.reduce(_larger, _terms(self, beliefs, matrix))
+            return _by_terms(self, matrix)
         return lambda beliefs: jnp.max(beliefs[:, :, None] + matrix[None], axis=1)
 
 
@@ -302,8 +319,16 @@ def _larger(a: Array, b: Array) -> Array:
     return lax.select(a > b, a, b)
 
 
-def _terms(semiring: Semiring, beliefs: Array, matrix: Array) -> list[Array]:
-    return [semiring.times(matrix[i][:, None], beliefs[i][None]) for i in range(len(matrix))]
+def _over_states(add: Callable[[Array, Array], Array], beliefs: Array) -> Array:
+    return compiled.apart(lambda beliefs: functools.reduce(add, jnp.unstack(beliefs, axis=-2)))(beliefs)
+
+
+def _by_terms(semiring: Semiring, matrix: Array) -> Mixer:
+    def mix(beliefs: Array, matrix: Array) -> Array:
+        terms = (semiring.times(matrix[i][:, None], beliefs[i][None]) for i in range(len(matrix)))
+        return functools.reduce(semiring.plus, terms)
+
+    return lambda beliefs: (compiled.apart(mix) if semiring.termwise else mix)(beliefs, matrix)
 
 
 def log_sum(logs: Array, axis: int) -> Array:

@@ -165,7 +165,7 @@ def _by_scan(
 
     unharmed = Flushed(*[jnp.full_like(start, Flushed.at_start(guard))] * 2) if guard else None
     carry: PyTree = (jnp.zeros(len(lengths), jnp.float64), (start, unharmed, start if resumable else None))
-    (total, (end, flushed, last)), kept = lax.scan(advance, carry, (step_numbers(obs), obs))
+    (total, (end, flushed, last)), kept = semiring.scan(advance, carry, (step_numbers(obs), obs), lengths)
     return Swept(total, end, last, kept), flushed
 
 
