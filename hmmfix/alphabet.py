@@ -83,7 +83,7 @@ class Alphabet:
             labels = labels.split() if isinstance(labels, str) else np.asarray(labels, object).tolist()
             try:
                 symbols = np.fromiter(map(self._codes.__getitem__, labels), np.int32, len(labels))
-            except (KeyError, TypeError):  # Some are gaps, numbers or unknown, which takes a closer look.
+            except KeyError, TypeError:  # Some are gaps, numbers or unknown, which takes a closer look.
                 symbols = np.fromiter(map(self._encode_one, labels), np.int32, len(labels))
         if symbols.size and symbols.min() < MISSING:
             position = int(symbols.argmin())

@@ -3,14 +3,13 @@
 import functools
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from hmmfix import backend
 
-T = TypeVar("T")
 # A function of at most this many numbers runs in about the time that it takes to call it.
 _FEW_NUMBERS = 2048
 
@@ -43,7 +42,7 @@ def options(effort: Effort) -> dict[str, Any]:
     return older | {"xla_backend_optimization_level": effort.value}
 
 
-def small_jit(function: Callable[..., T], static: int = 0) -> Callable[..., T]:
+def small_jit[T](function: Callable[..., T], static: int = 0) -> Callable[..., T]:
     """`jax.jit` for a function of parameters, not of data, that is only called outside any trace.
 
     Its first `static` arguments are static.

@@ -4,7 +4,7 @@ A list of them gives a list. Further arguments, such as `covariates`, go to the 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,8 +12,8 @@ import pandas as pd
 from hmmfix import inference
 from hmmfix.model import HMM
 
-Indexed: TypeAlias = pd.Series | pd.DataFrame
-Observations: TypeAlias = Indexed | Sequence[Indexed]
+Indexed = pd.Series | pd.DataFrame
+type Observations = Indexed | Sequence[Indexed]
 
 
 def log_likelihood(model: HMM, obs: Observations, **options: Any) -> pd.Series | list[pd.Series]:

@@ -1,7 +1,7 @@
 """Checking parameters, and storing them in float32 without losing the digits that the user gave."""
 
 from numbers import Integral
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ from jaxtyping import Array
 
 from hmmfix import backend
 from hmmfix.pytree import is_traced
-
-T = TypeVar("T")
 
 
 def as_real(name: str, values: Any) -> Any:
@@ -100,7 +98,7 @@ def ratio(total: Array, weight: Array, otherwise: Any) -> Array:
     return jnp.where(weight > 0, total / jnp.where(weight > 0, weight, 1), otherwise)
 
 
-def cast(tree: T, dtype: DTypeLike) -> T:
+def cast[T](tree: T, dtype: DTypeLike) -> T:
     """Convert each floating-point array of a pytree."""
 
     def convert(leaf: Any) -> Any:

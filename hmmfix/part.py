@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,6 @@ from hmmfix.probabilities import LargeTable, Probabilities, Role
 from hmmfix.pytree import Frozen
 from hmmfix.regressors import Regressors as Regressors
 
-T = TypeVar("T")
 # A part as a model file holds it: plain values and float64 arrays, by key.
 Layout = dict[str, Any]
 
@@ -262,7 +261,7 @@ def _as_array(stored: Reals | Array) -> Array:
     return stored.widened() if isinstance(stored, Reals) else stored
 
 
-def at_precision(tree: T, dtype: DTypeLike) -> T:
+def at_precision[T](tree: T, dtype: DTypeLike) -> T:
     """Convert a model or a part to a dtype, drawing on the digits that are stored beside its arrays."""
 
     def convert(node: Any) -> Any:
@@ -275,7 +274,7 @@ def at_precision(tree: T, dtype: DTypeLike) -> T:
     )
 
 
-def on_host(tree: T) -> T:
+def on_host[T](tree: T) -> T:
     """Return a model or a part with float64 NumPy arrays for leaves, on which work compiles nothing."""
 
     def fetch(node: Any) -> Any:
@@ -289,7 +288,7 @@ def on_host(tree: T) -> T:
     return jax.tree.map(fetch, tree, is_leaf=_is_stored_number)
 
 
-def stored(tree: T) -> T:
+def stored[T](tree: T) -> T:
     """Store a model or a part as its constructors would: in float32 unless x64 is on, losing no digit."""
 
     def store(node: Any) -> Any:

@@ -1,11 +1,9 @@
 """The immutable pytree that models, emissions and results are built on."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import jax
-
-T = TypeVar("T")
 
 
 def is_traced(tree: Any) -> bool:
@@ -46,7 +44,7 @@ class Frozen:
             raise AttributeError(f"`{derived[0]}` is derived: build a new {type(self).__name__} to change it")
         return self.assemble(**(vars(self) | attributes))
 
-    def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def memo[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """Compute something about this instance once."""
         if not hasattr(self, "_memo"):
             self._memo: dict[Hashable, Any] = {}

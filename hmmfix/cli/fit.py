@@ -54,7 +54,7 @@ def _prior(given: list[str]) -> Prior | None:
     try:
         pairs = (each.partition("=") for each in given)
         return Prior(**{name.strip(): float(count) for name, _, count in pairs}) if given else None
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(
             "--prior takes NAME=COUNT, as in --prior sticky=10, for initial, transition, emission or sticky"
         ) from None

@@ -1,20 +1,18 @@
 """Laws on a circle, which has tails only once it is cut open. The cut lies opposite the mean direction."""
 
 import math
-from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Array
 
 from hmmfix.emissions.laws import Law, Mixture, Tails
 
-Angles = TypeVar("Angles", Array, np.ndarray)
 # An integral stops where the density has fallen by this many nats.
 _NEGLIGIBLE = 36
 _NODES = 20
 
 
-def wrapped(angles: Angles) -> Angles:
+def wrapped[Angles: (Array, np.ndarray)](angles: Angles) -> Angles:
     """Return the same angles between -pi and pi. Those already there keep every digit."""
     return angles - 2 * math.pi * (angles / (2 * math.pi)).round()
 

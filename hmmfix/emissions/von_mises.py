@@ -1,7 +1,7 @@
 """Angles, such as an animal's turns."""
 
 import math
-from typing import Self, TypeVar
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,6 @@ from hmmfix.emissions.laws import Law
 from hmmfix.emissions.univariate import Univariate
 from hmmfix.part import Limits
 
-Lengths = TypeVar("Lengths", Array, np.ndarray)
 # At this concentration the deviation is 1e-5 radians: the state has shrunk onto one angle.
 _MOST_CONCENTRATED = 1e10
 _FULL_TURN = 6.3  # With room for angles that were rounded.
@@ -122,6 +121,6 @@ class VonMises(Univariate):
         return abs(x) > _FULL_TURN
 
 
-def _rough_concentration(length: Lengths) -> Lengths:
+def _rough_concentration[Lengths: (Array, np.ndarray)](length: Lengths) -> Lengths:
     """Approximate the concentration whose mean resultant has this length (Banerjee and others, 2005)."""
     return length * (2 - length**2) / (1 - length**2)

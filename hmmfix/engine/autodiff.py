@@ -7,7 +7,6 @@ They use float64 within a scope, which JAX's transformations would leave, and th
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +25,6 @@ from hmmfix.engine.verbs import Gradient
 from hmmfix.kernels.semirings import LogSum, MaxPlus, Scaled, Semiring
 from hmmfix.model import HMM
 
-T = TypeVar("T")
 # A model, then rows and the digits that `split_wide` has taken from their values.
 _Inputs = tuple[HMM, tuple[Rows, AnyArray | None]]
 _DOUBLE = np.dtype(np.float64)
@@ -99,7 +97,7 @@ class _Solve(Function):
         doubted = result._replace(invalid=result.invalid | jnp.isnan(result.log_likelihood))
         return parameters.cast(_mark_invalid(doubted, rows), model.dtype)
 
-    def choose(self, run: Callable[[Semiring], T], inputs: _Inputs) -> T:  # type: ignore[override]
+    def choose[T](self, run: Callable[[Semiring], T], inputs: _Inputs) -> T:  # type: ignore[override]
         """Use logarithms unless the model is dense and no row is in doubt."""
         # A scan would miss the derivative through a starting belief or a function to explain.
         if self.verb.needs_edges or self.verb.recursion is Recursion.UNCUT:

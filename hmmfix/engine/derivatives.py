@@ -7,7 +7,7 @@ So a tangent is made by a linear primitive that knows its own transpose. Both ar
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,6 @@ from jaxtyping import Array, PyTree
 
 from hmmfix.engine import float64
 
-T = TypeVar("T")
 # An entry for each array of a pytree, or for each of its real ones, with None for zero.
 Tangents = list[Array | None]
 Linear = Callable[[list[Array], Tangents], list[Array]]
@@ -41,7 +40,7 @@ class Function:
         """Compute the result in one of several ways, by operations that JAX can differentiate."""
         raise NotImplementedError
 
-    def choose(self, run: Callable[[Hashable], T], inputs: PyTree) -> T:
+    def choose[T](self, run: Callable[[Hashable], T], inputs: PyTree) -> T:
         """Return `run(way)` for a way that suits the inputs. The choice itself is never differentiated."""
         raise NotImplementedError
 
@@ -66,7 +65,7 @@ class _Derivative(Function):
     function: Function
     by_rows: ClassVar[bool] = False
 
-    def choose(self, run: Callable[[Hashable], T], inputs: PyTree) -> T:
+    def choose[T](self, run: Callable[[Hashable], T], inputs: PyTree) -> T:
         return self.function.choose(run, inputs[0])
 
     def _restricted(
@@ -162,7 +161,7 @@ class _Rule:
     num_fixed: int
     num_moving: int
 
-    def split(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    def split[T](self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         stop = self.num_fixed + self.num_moving
         return list(operands[: self.num_fixed]), list(operands[self.num_fixed : stop]), list(operands[stop:])
 

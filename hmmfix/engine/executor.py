@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
@@ -10,9 +10,8 @@ from jaxtyping import PyTree
 from hmmfix.engine.tile import Job, Result, Rows
 from hmmfix.model import HMM
 
-T = TypeVar("T")
-Pass = Callable[[T], tuple[T, Result]]
-Again = Callable[[T, Result], ArrayLike]
+type Pass[T] = Callable[[T], tuple[T, Result]]
+type Again[T] = Callable[[T, Result], ArrayLike]
 
 
 class TileFunction(Hashable, Protocol):
@@ -40,10 +39,10 @@ class Executor(Protocol):
     ) -> list[Result]:
         """Run rows of one shape, each set with parameters of its own, in tiles of `size` rows."""
 
-    def call(self, function: Callable[..., T], *arguments: PyTree) -> T:
+    def call[T](self, function: Callable[..., T], *arguments: PyTree) -> T:
         """Run a jitted function."""
 
-    def repeat(self, step: Pass[T], state: T, again: Again[T]) -> tuple[T, Result]:
+    def repeat[T](self, step: Pass[T], state: T, again: Again[T]) -> tuple[T, Result]:
         """Run `state, result = step(state)`, and go on while `again(state, result)`."""
 
     def retry(

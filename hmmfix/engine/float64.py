@@ -6,7 +6,6 @@ function is kept whole in a primitive, which enters the scope again to lower it.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +15,11 @@ from jax.extend import core
 from jax.interpreters import mlir
 from jaxtyping import Array, PyTree
 
-T = TypeVar("T")
-
 _call_p = core.Primitive("hmmfix_float64")
 _call_p.multiple_results = True
 
 
-def call(function: Callable[..., T], *arguments: PyTree) -> T:
+def call[T](function: Callable[..., T], *arguments: PyTree) -> T:
     """Run a function that closes over no tracer. The caller supplies the rules for `vmap` and `grad`."""
     with jax.enable_x64(True):
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
@@ -30,7 +27,7 @@ def call(function: Callable[..., T], *arguments: PyTree) -> T:
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
-def mappable(function: Callable[[PyTree], T], by_rows: bool) -> Callable[[PyTree], T]:
+def mappable[T](function: Callable[[PyTree], T], by_rows: bool) -> Callable[[PyTree], T]:
     """Return a function of one pytree as `call` runs it, with a rule for `vmap`, under which it takes turns.
 
     If `by_rows`, it takes a model and independent rows, so that mapped rows can join one batch instead.

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from hmmfix import backend, memory
 from hmmfix.data.arrays import AnyArray
 from hmmfix.engine import cutting, plan
-from hmmfix.engine.executor import Again, Pass, T, TileFunction
+from hmmfix.engine.executor import Again, Pass, TileFunction
 from hmmfix.engine.programs import STEP, TOTAL, Program, Signature, flatten, program_for
 from hmmfix.engine.tile import Job, Recursion, Result, Rows
 from hmmfix.model import HMM
@@ -49,12 +49,12 @@ class Host:
         program = program_for(function, of_parameters, of_rows, size, tasks[0][1].values.shape[1])
         return _run_in_tiles(program, [(parameters[0], rows[0]) for parameters, rows in flat])
 
-    def call(self, function: Callable[..., T], *arguments: PyTree) -> T:
+    def call[T](self, function: Callable[..., T], *arguments: PyTree) -> T:
         """Run a jitted function now, even while the caller is being traced."""
         with backend.eagerly():
             return jax.tree.map(np.asarray, function(*arguments))
 
-    def repeat(self, step: Pass[T], state: T, again: Again[T]) -> tuple[T, Result]:
+    def repeat[T](self, step: Pass[T], state: T, again: Again[T]) -> tuple[T, Result]:
         """Run `state, result = step(state)`, and go on while `again(state, result)`."""
         while True:
             state, result = step(state)

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,6 @@ from hmmfix.model import HMM
 from hmmfix.sizes import padded_length, round_up
 from hmmfix.threads import thread_count
 
-A = TypeVar("A", bound=Semiring)
-
 THREADS = thread_count()
 # A tile's arrays stay in cache, or at least under the size at which the allocator asks for fresh pages.
 _TILE_BYTES, _REUSED_BYTES = 4 << 20, 24 << 20
@@ -38,7 +36,7 @@ _FEWEST_ROWS, _STEP_BYTES = 64, 8 << 10
 _SKIPPED_PADDING = 1440  # It has many divisors, for runs of steps of the best length.
 
 
-def fuse(semiring: A, model: HMM) -> A:
+def fuse[A: Semiring](semiring: A, model: HMM) -> A:
     """Return the semiring with GPU kernels, if this model can have them."""
     return replace(semiring, fused=True) if fused.is_available() and model.dynamics.has_kernels else semiring
 
@@ -78,7 +76,7 @@ def is_termwise(model: HMM) -> bool:
     return is_small and on_cpu() and compiled.is_available() and _scores_plainly(flatten(model.emission)[1])
 
 
-def compile_whole(semiring: A, verb: Verb, model: HMM) -> A:
+def compile_whole[A: Semiring](semiring: A, verb: Verb, model: HMM) -> A:
     """Return the semiring with its recurrences as GPU kernels or compiled loops, where those can run."""
     if verb.is_by_moves and has_compiled_loops(model):
         return replace(semiring, looped=True)

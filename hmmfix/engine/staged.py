@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from hmmfix.engine import plan
-from hmmfix.engine.executor import Again, Pass, T, TileFunction
+from hmmfix.engine.executor import Again, Pass, TileFunction
 from hmmfix.engine.tile import Job, Result, Rows
 from hmmfix.kernels.fused import unset
 from hmmfix.model import HMM
@@ -63,10 +63,10 @@ class Staged:
     ) -> list[Result]:
         return [run_in_tiles(function, size, parameters, rows) for parameters, rows in tasks]
 
-    def call(self, function: Callable[..., T], *arguments: PyTree) -> T:
+    def call[T](self, function: Callable[..., T], *arguments: PyTree) -> T:
         return function(*arguments)
 
-    def repeat(self, step: Pass[T], state: T, again: Again[T]) -> tuple[T, Result]:
+    def repeat[T](self, step: Pass[T], state: T, again: Again[T]) -> tuple[T, Result]:
         state = jax.tree.map(jnp.asarray, state)
         start = (jnp.bool_(True), state, unset(jax.eval_shape(step, state)[1]))
 

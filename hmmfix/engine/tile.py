@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
-from typing import ClassVar, Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from hmmfix.sizes import pad_axes
 _TINY = 512
 
 # Fields that not every verb has are typed as pytrees, of which None is the empty one.
-ByState: TypeAlias = PyTree[Float[AnyArray, "n d"]]
+type ByState = PyTree[Float[AnyArray, "n d"]]
 
 
 class Rows(NamedTuple):

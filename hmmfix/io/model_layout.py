@@ -1,7 +1,7 @@
 """A model as nested dicts of plain values and float64 arrays: the layout of docs/model-format.md."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +15,6 @@ from hmmfix.part import Layout, Part, Regressors, require_keys
 from hmmfix.probabilities import Probabilities
 from hmmfix.transitions import Transition, as_transition
 
-P = TypeVar("P", bound=Part)
 # The key that names a part's class.
 _NAMING = {Emission: "family", Transition: "kind"}
 
@@ -70,7 +69,7 @@ def _describe_part(part: Part) -> Layout:
     return layout | ({"regressors": part.regressors.to_layout()} if part.regressors.width else {})
 
 
-def _build_part(base: type[P], given: Mapping[str, Any]) -> P:
+def _build_part[P: Part](base: type[P], given: Mapping[str, Any]) -> P:
     layout, naming = dict(given), _NAMING[base]
     name, names, regressors = (
         str(layout.pop(naming, None)),
@@ -97,7 +96,7 @@ def _build_part(base: type[P], given: Mapping[str, Any]) -> P:
     return part.evolve(names=tuple(names))
 
 
-def _imported_class(base: type[P], name: str, module: str | None) -> type[P]:
+def _imported_class[P: Part](base: type[P], name: str, module: str | None) -> type[P]:
     """Find a user's class among those already imported, so that loading imports and runs nothing."""
     named = [cls for cls in base.subclasses() if cls.__qualname__ == name and not cls.saved_as]
     # A class that was saved from a script may since have moved to a module.

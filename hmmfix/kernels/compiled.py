@@ -6,7 +6,6 @@ compile a whole loop instead, but only one of plain arithmetic on small arrays.
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +17,7 @@ from jaxtyping import Array, PyTree
 
 from hmmfix import backend
 
-C = TypeVar("C")
-Step = Callable[[C, PyTree], tuple[C, PyTree]]
+type Step[C] = Callable[[C, PyTree], tuple[C, PyTree]]
 
 # XLA hands larger sums to a library, which it cannot call from such a loop.
 MOST_NUMBERS = 4000
@@ -56,7 +54,7 @@ def apart(function: Callable[..., Array]) -> Callable[..., Array]:
     return _call(function)
 
 
-def _scan_until(step: Step[C], carry: C, steps: PyTree, reverse: bool, stop: Array) -> tuple[C, PyTree]:
+def _scan_until[C](step: Step[C], carry: C, steps: PyTree, reverse: bool, stop: Array) -> tuple[C, PyTree]:
     length = len(jax.tree.leaves(steps)[0])
     stop, step = stop.clip(0, length).astype(jnp.int32), jax.jit(step)
 
@@ -78,7 +76,7 @@ def _scan_until(step: Step[C], carry: C, steps: PyTree, reverse: bool, stop: Arr
     return lax.fori_loop(np.int32(0), stop, advance, (carry, blank))
 
 
-def scan(
+def scan[C](
     step: Step[C], carry: C, steps: PyTree, reverse: bool = False, stop: Array | None = None
 ) -> tuple[C, PyTree]:
     """Do as `lax.scan`, with no derivative. Steps from `stop` on are skipped, and their outputs are zeros."""
@@ -116,6 +114,6 @@ def is_available() -> bool:
     try:
         with backend.eagerly(), jax.set_mesh(None):
             found = np.asarray(jax.jit(normalised)(np.ones(MOST_NUMBERS, np.float32)))
-    except (ImportError, TypeError, jax.errors.JaxRuntimeError):
+    except ImportError, TypeError, jax.errors.JaxRuntimeError:
         return False
     return bool(np.allclose(found, 1 / MOST_NUMBERS))

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,6 @@ from hmmfix import backend
 from hmmfix.kernels.semirings import MaxPlus, Scaled, Semiring
 from hmmfix.sizes import round_up
 
-T = TypeVar("T")
-S = TypeVar("S", bound=Semiring)
 Like = tuple[tuple[int, ...], DTypeLike]
 
 # The transition matrix stays on chip.
@@ -60,7 +58,7 @@ def on_tensor_cores(semiring: Semiring, states: int) -> bool:
     return isinstance(semiring, Scaled) and semiring.dtype == np.float32 and 2 * states > _LEAST_TILE
 
 
-def choose(by_kernel: Callable[[], T], by_scan: Callable[[], T]) -> T:
+def choose[T](by_kernel: Callable[[], T], by_scan: Callable[[], T]) -> T:
     """Use the kernels if they can be built, and if the arrays turn out to lie on an NVIDIA GPU."""
     try:
         return lax.platform_dependent(cuda=by_kernel, default=by_scan)
@@ -68,7 +66,7 @@ def choose(by_kernel: Callable[[], T], by_scan: Callable[[], T]) -> T:
         return by_scan()
 
 
-def either(semiring: S, run: Callable[[S], T]) -> T:
+def either[S: Semiring, T](semiring: S, run: Callable[[S], T]) -> T:
     """Run with the kernels if the semiring asks for them and `choose` agrees, and otherwise without."""
     if not semiring.fused:
         return run(semiring)
@@ -215,7 +213,7 @@ def _can_build(build: _Build) -> bool:
     return error is None
 
 
-def unset(shapes: T) -> T:
+def unset[T](shapes: T) -> T:
     """Return arrays for a loop to overwrite. Zeroing them would cost a GPU as much as filling them."""
     return jax.tree.map(
         lambda leaf: (jnp.zeros if backend.on_cpu() else lax.empty)(leaf.shape, leaf.dtype), shapes

@@ -8,7 +8,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,6 @@ _WORTH_SPLITTING = 1024
 # Past this, float32's spacing between log-densities would show in the beliefs.
 COARSE_LOG_DENSITY = 64.0
 
-C = TypeVar("C")
 Mixer = Callable[[Array], Array]
 
 
@@ -102,7 +101,7 @@ class Semiring(ABC):
         """Return ordinary arithmetic in this semiring's layout."""
         return Scaled(dtype, self.rows_last, termwise=self.termwise)
 
-    def scan(
+    def scan[C](
         self, step: compiled.Step[C], carry: C, steps: PyTree, stops: Array, reverse: bool = False
     ) -> tuple[C, PyTree]:
         """Do as `lax.scan`. Steps that lie past every row's stop may be skipped, leaving zeros."""

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from hmmfix.compiling import small_jit
 from hmmfix.engine.statistics import Statistics
 from hmmfix.model import HMM, Unconstrained, from_unconstrained, to_unconstrained
 from hmmfix.probabilities import Probabilities
-
-T = TypeVar("T")
 
 
 class Packing(NamedTuple):
@@ -143,7 +141,7 @@ def encode(model: HMM) -> np.ndarray:
 
 
 @functools.partial(small_jit, static=2)
-def _mapped(function: Callable[..., T], static: Hashable, rows: PyTree, shared: PyTree) -> T:
+def _mapped[T](function: Callable[..., T], static: Hashable, rows: PyTree, shared: PyTree) -> T:
     return jax.vmap(lambda row: function(static, *row, *shared))(rows)
 
 

@@ -1,7 +1,7 @@
 """Where a round of mini-batches runs. An accelerator keeps the candidates, and the host waits once."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,6 @@ from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.coordinates import lane_groups
 from hmmfix.learn.device_passes import Held
 
-T = TypeVar("T")
 Round = Callable[[Candidates], tuple[Candidates, np.ndarray]]
 
 
@@ -19,7 +18,7 @@ class Rounds(NamedTuple):
     batch_sizes: np.ndarray  # The windows in each update.
     is_on_device: bool
 
-    def placed(self, arrays: T) -> T:
+    def placed[T](self, arrays: T) -> T:
         """Put arrays where the rounds run."""
         with backend.eagerly():
             return jax.device_put(arrays) if self.is_on_device else arrays

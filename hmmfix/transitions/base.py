@@ -1,7 +1,7 @@
 """The protocol that every kind of transition follows."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from hmmfix.engine.tile import Result, Verb
     from hmmfix.model import HMM
 
-A = TypeVar("A", Array, np.ndarray)
 # Further fields of the engine's `Rows` by name, each with an entry for each group of a batch.
 Inputs = Mapping[str, Sequence[PyTree]]
 
@@ -116,7 +115,7 @@ class Transition(Part):
         """Take note of the unconstrained coordinates that stand for 0, which traced values cannot show."""
         return self
 
-    def by_state(self, probabilities: A, axis: int = -1) -> A:
+    def by_state[A: (Array, np.ndarray)](self, probabilities: A, axis: int = -1) -> A:
         """Sum the probabilities of sub-states, along a negative `axis`, to those of the user's states."""
         if self.num_substates == self.num_states:
             return probabilities
@@ -124,7 +123,7 @@ class Transition(Part):
         each = self.num_substates // self.num_states
         return probabilities.reshape(*shape[:at], self.num_states, each, *shape[at + 1 :]).sum(axis)
 
-    def entered(self, law: A, zero: float = 0.0) -> A:
+    def entered[A: (Array, np.ndarray)](self, law: A, zero: float = 0.0) -> A:
         """Turn a law of the user's states into one of sub-states: a state is entered at its first."""
         if self.num_substates == self.num_states:
             return law

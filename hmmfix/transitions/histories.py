@@ -1,7 +1,7 @@
 """A chain's last few states as one state, for emissions that depend on earlier states too."""
 
 import functools
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from hmmfix.transitions.base import Transition
 from hmmfix.transitions.dense import Dense
 from hmmfix.transitions.mixing import Mixing
 
-A = TypeVar("A", Array, np.ndarray)
 MOST_HISTORIES = 4096
 
 
@@ -100,7 +99,7 @@ class Histories(Transition):
     def states(self) -> Int[np.ndarray, "histories lags+1"]:
         return np.indices([self.chain.num_states] * (self.lags + 1)).reshape(self.lags + 1, -1).T
 
-    def present(self, probabilities: A) -> A:
+    def present[A: (Array, np.ndarray)](self, probabilities: A) -> A:
         """Sum the probabilities of histories, on the last axis, to those of the chain's present state."""
         return probabilities.reshape(*probabilities.shape[:-1], self.chain.num_states, -1).sum(-1)
 
@@ -112,7 +111,7 @@ class Histories(Transition):
     def sets_initial(self) -> bool:  # type: ignore[override]
         return self.chain.sets_initial
 
-    def spread(self, matrix: A, zero: float = 0.0) -> A:
+    def spread[A: (Array, np.ndarray)](self, matrix: A, zero: float = 0.0) -> A:
         """Lay the chain's `[..., d, d]` matrix out as that of the histories."""
         d, index, now = self.chain.num_states, np.arange(self.num_states), self.states[:, 0]
         follows = np.expand_dims(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,6 @@ from hmmfix.pytree import is_traced
 from hmmfix.regressors import Regressors
 from hmmfix.transitions.base import Transition
 
-A = TypeVar("A", bound=AnyArray)
 # Up to this many states, a sum over them is faster written out term by term.
 _FEW_STATES = 6
 _RUN_NUMBERS = 1 << 22
@@ -42,7 +41,7 @@ def _leaving(moves: Array) -> Array:
     return moves.reshape(d * d, *rest)[1:].reshape(d - 1, d + 1, *rest)[:, :-1].reshape(d, d - 1, *rest)
 
 
-def _with_staying(leaving: A) -> A:
+def _with_staying[A: AnyArray](leaving: A) -> A:
     """Turn `[d, d - 1, ...]` into `[d, d, ...]` with zeros on the diagonal, by reshaping alone."""
     xp, d, rest = namespace([leaving]), len(leaving), leaving.shape[2:]
     zeros = xp.zeros((d, 1, *rest), leaving.dtype)

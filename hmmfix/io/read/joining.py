@@ -90,7 +90,7 @@ def _rows(parts: Sequence[Dataset], starts: np.ndarray) -> FileRows:
         tables.append(table.rename_columns(names))
     try:
         table = pa.concat_tables(tables, promote_options="permissive")
-    except (pa.ArrowTypeError, pa.ArrowInvalid):  # A column holds numbers in one file and text in another.
+    except pa.ArrowTypeError, pa.ArrowInvalid:  # A column holds numbers in one file and text in another.
         as_text = (each.cast(pa.schema((n, pa.large_string()) for n in each.column_names)) for each in tables)
         table = pa.concat_tables(as_text, promote_options="default")
     file = np.repeat(np.arange(len(parts), dtype=np.int32), np.diff(starts))

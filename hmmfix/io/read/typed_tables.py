@@ -58,7 +58,7 @@ def _fields(record: dict[str, object], prefix: str = "") -> Iterator[tuple[str, 
 def _as_array(values: list[object], reading: Reading) -> pa.Array:
     try:
         return pa.array(values, from_pandas=True)  # NaN is missing.
-    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
+    except pa.ArrowInvalid, pa.ArrowTypeError, OverflowError:
         return pa.array([None if value is None else as_text(value, reading.decimal) for value in values])
 
 
