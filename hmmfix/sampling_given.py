@@ -63,7 +63,7 @@ def after_prompt(
 
 
 def _complete(steps: AnyArray) -> AnyArray:
-    if not is_traced(steps) and (gaps := np.isnan(steps).any(2)).any():
+    if not is_traced(steps) and (gaps := np.isnan(np.asarray(steps)).any(2)).any():
         raise ValueError(
             f"step {np.argwhere(gaps)[0, 1]} cannot be drawn, for lack of a covariate or a lag: a prompt "
             "must end in as many observations as the model has lags"

@@ -168,7 +168,7 @@ def _reject(
         return
     wrong &= (np.arange(covariates.shape[1]) < group.lengths[:, None])[..., None]
     if wrong.any():
-        row, position, column = np.argwhere(wrong)[0]
+        row, position, column = np.argwhere(wrong)[0].tolist()
         raise ValueError(
             f"sequence {group.numbers[row]}, position {position}: {name} holds "
             f"{covariates[row, position, column]} in column {labels[column]!r}, but {rule}"

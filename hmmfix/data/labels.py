@@ -35,7 +35,7 @@ def attach(
         is_known = (np.arange(column.shape[1]) < group.lengths[:, None]) & ~np.isnan(column)
         column = np.where(is_known, column, MISSING)
         if (wrong := ~np.isin(column, np.arange(MISSING, states))).any():
-            row, step = np.argwhere(wrong)[0]
+            row, step = np.argwhere(wrong)[0].tolist()
             raise ValueError(
                 f"sequence {group.numbers[row]}, position {step}: the label is {column[row, step]:g}, "
                 f"but it must be a state from 0 to {states - 1}, or -1 where unknown"

@@ -77,9 +77,8 @@ class NegativeBinomialDurations(SemiMarkov):
         """Find the nominal moments at which a narrow or a shortened law has these actual ones."""
         wanted = nominal = np.stack([means - 1, deviations])
         for _ in range(500):
-            law = self.evolve(
-                _means=Reals(1 + nominal[0], 0 * means), _deviations=Reals(nominal[1], 0 * means)
-            )
+            extra, spread = nominal
+            law = self.evolve(_means=Reals(1 + extra, 0 * extra), _deviations=Reals(spread, 0 * extra))
             shortfall = np.where(self.final, 1, wanted / np.stack([law.means - 1, law.deviations]))
             if (is_met := abs(shortfall - 1).max(0) < 1e-11).all():
                 return 1 + nominal[0], nominal[1]

@@ -36,7 +36,7 @@ def design(rng: np.random.Generator, text: np.ndarray, num_symbols: int, states:
         groups = np.arange(num_symbols)
     else:
         groups = _clusters(rng, text, num_symbols, min(math.isqrt(2 * states), num_symbols))
-    count = groups.max() + 1 + MARKS
+    count = int(groups.max()) + 1 + MARKS
     groups = np.concatenate([groups, np.arange(count - MARKS, count)])
     pairs = pair_counts(groups[text], groups[np.roll(text, -1)], count, count)
     sizes = np.concatenate([_allot(pairs.sum(1)[:-MARKS] + 0.5, states), [1] * MARKS])
