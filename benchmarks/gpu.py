@@ -29,6 +29,7 @@ BATCHES = [(4, 4, 4096, 1024), (16, 32, 4096, 1024), (64, 65, 4096, 1024), (128,
 LONG = [(4, 4, 1, 1 << 20), (64, 65, 1, 1 << 20)]
 WIDE = [(384, 65, 1024, 256), (4096, 1024, 256, 64)]
 LAYERS = 4
+ROW = 256  # Characters in each sequence of a text that is scored and decoded.
 # A peer may multiply in TF32, so this only shows that it solved the same problem.
 PEER_TOLERANCE = 2e-2
 # The parallel scan holds a matrix for each step, so it gets only as much of the data as this allows.
@@ -79,32 +80,42 @@ def fingerprint(values):
     return values[:: max(len(values) // 61, 1)].tolist()
 
 
-def keeps_the_promise(verb, cell, found):
+def keeps_the_promise(verb, case, found):
     """Compare the first sequence's result with that of float64 on the CPU."""
     import jax
 
     import hmmfix as hf
 
-    tables, obs = problem(cell)
+    tables, obs = (case.model.initial, case.model.transition, case.model.emission.probs), case.sequences[0]
+    tables = [np.asarray(table, np.float64) for table in tables]
     with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(True):
-        model = hf.HMM(*tables)
+        model = hf.HMM(*(table / table.sum(-1, keepdims=True) for table in tables))
         if verb == "log_likelihood":
-            right = hf.log_likelihood(model, obs[0])
-            return bool(abs(float(found) - right) <= 1e-6 * abs(right) + 2e-7 * cell[3])
+            right = hf.log_likelihood(model, obs)
+            return bool(abs(float(found) - right) <= 1e-6 * abs(right) + 2e-7 * len(obs))
         if verb == "viterbi":  # Scoring a path with float32 tables costs a rounding error a step.
-            return bool(hf.viterbi(model, obs[0]).log_prob - found <= 0.01 + 2e-7 * cell[3])
+            return bool(hf.viterbi(model, obs).log_prob - found <= 0.01 + 2e-7 * len(obs))
         if verb in ("filter", "smooth"):
-            right = (
-                hf.filter(model, obs[0]).filtered if verb == "filter" else hf.smooth(model, obs[0]).smoothed
-            )
+            right = hf.filter(model, obs).filtered if verb == "filter" else hf.smooth(model, obs).smoothed
             return bool(abs(np.asarray(found) - right).max() <= 2e-5)
     return None
+
+
+def fitted_case(model_file, text_file):
+    """Return a fitted model, and its text in rows."""
+    import cases
+
+    import hmmfix as hf
+
+    model = hf.load(model_file)
+    symbols = model.alphabet.encode(Path(text_file).read_text("utf-8")).astype(np.int32)
+    return cases.Case(model, list(symbols[: len(symbols) // ROW * ROW].reshape(-1, ROW)))
 
 
 def in_jax(who, cell, verbs):
     import contenders
 
-    whole = case = case_of(cell)
+    whole = case = fitted_case(*cell) if who == "fitted" else case_of(cell)
     contender = contenders.dynamax if who.startswith("dynamax") else contenders.ours
     if who == "dynamax parallel":
         contender = functools.partial(contender, parallel=True)
@@ -114,8 +125,8 @@ def in_jax(who, cell, verbs):
             continue
         found, record, call = first_call(entry[0])
         found = entry[1](found)
-        if who == "hmmfix":
-            record["is_right"] = keeps_the_promise(verb, cell, found)
+        if who in ("hmmfix", "fitted"):
+            record["is_right"] = keeps_the_promise(verb, case, found)
         if case.steps == whole.steps:
             record["values"] = fingerprint(found)
         yield {"verb": verb, "share": case.steps / whole.steps, **record}, call
@@ -370,24 +381,12 @@ def main():
         firsts = [("first call", cell, [verb]) for verb in ("smooth", "gradient") for cell in cells]
         log.parts(firsts, max(options.jobs // 3, 1))  # XLA compiles on several cores.
     for method in ("auto", "unrolled") if options.text and "fit" in only else ():
-        size = (
-            ["--states", "2", "--max-iterations", "2", "--starts", "1"]
-            if options.tiny
-            else ["--states", "384"]
-        )
+        size = "--states 2 --max-iterations 2 --starts 1" if options.tiny else "--states 384"
         with tempfile.TemporaryDirectory() as folder:
-            command = [
-                "-m",
-                "hmmfix",
-                "fit",
-                str(options.text),
-                *size,
-                "--method",
-                method,
-                "--output",
-                f"{folder}/model.json",
-            ]
+            model, text = f"{folder}/model.safetensors", str(options.text)
+            command = ["-m", "hmmfix", "fit", text, *size.split(), "--method", method, "--output", model]
             log.add(who="fit", cell=None, verb=method, seconds=log.run("fit", None, command))
+            log.parts([("fitted", (model, text), ["log_likelihood", "viterbi"])], 1)
     return not summarise(log, batches, long, wide)
 
 

@@ -140,6 +140,16 @@ def test_a_long_sequence_runs_in_blocks(kind, d, steps):
     check(every_verb(model, obs), initial, transition, ref.symbol_logs(ref.as_stored(emission), obs))
 
 
+@pytest.mark.parametrize("way", ["scans"])
+def test_blocks_that_one_pass_does_not_settle_get_more():
+    """The data say nothing, so a run-up leaves 0.79 ** 16 of its guess."""
+    initial, emission, obs = np.array([0.5, 0.5]), np.full((2, 2), 0.5), np.zeros(2048, int)
+    transition = 0.79 * np.eye(2) + 0.21 * np.array([0.95, 0.05])
+    model = hf.HMM(initial, transition, emission)
+    assert strategy.strategies(verbs.Filter(), model, 1, len(obs), True)[0].blocks.most_passes == 1
+    check(every_verb(model, obs), initial, transition, ref.symbol_logs(emission, obs))
+
+
 @pytest.mark.parametrize(("kind", "steps"), [("sticky", 256), ("two halves", 256), ("two halves", 1024)])
 def test_the_tensor_cores_rounding_does_not_add_up(kind, steps):
     """The data say almost nothing, so each step's bias stays, and the likelihood allows the least error."""
@@ -365,6 +375,22 @@ def test_the_starts_of_a_fit_run_side_by_side():
     logs = ref.symbol_logs(model.emission.probs, obs)
     expected = ref.forward_backward(model.initial, model.transition, logs).log_likelihood
     ref.assert_log_likelihood(fitted.log_likelihood, expected, len(obs))
+
+
+def test_a_text_is_fitted_through_the_layers_then_scored_and_decoded(kernels, monkeypatch):
+    monkeypatch.setattr(tuning, "window_length", lambda states: 8)
+    text = "it was the best of times, it was the worst of times, it was the age of wisdom"  # Dickens
+    fitted = hf.fit(text, 9, method="unrolled", layers=2, starts=1, max_iterations=4, polish=False)
+    losses = [record.loss for record in fitted.history if record.phase == "unrolled"]
+    assert losses[-1] < losses[0] and "dual.pull_back" in kernels
+    model, lines = fitted.model, text.split(", ")
+    scores, paths = hf.log_likelihood(model, lines), hf.viterbi(model, lines).path
+    for line, score, path in zip(lines, scores, paths, strict=True):
+        logs = ref.symbol_logs(model.emission.probs, model.alphabet.encode(line))
+        tables = np.asarray(model.initial, float), np.asarray(model.transition, float), logs
+        expected = ref.forward_backward(*tables)
+        ref.assert_log_likelihood(score, expected.log_likelihood, len(line))
+        assert ref.path_score(*tables, path) == pytest.approx(expected.best, abs=1e-4)
 
 
 @pytest.mark.parametrize("broken", ["exact.backward", "dual.pull_back"])
