@@ -12,7 +12,7 @@ import pandas as pd
 from hmmfix import inference
 from hmmfix.model import HMM
 
-Indexed = pd.Series | pd.DataFrame
+type Indexed = pd.Series | pd.DataFrame
 type Observations = Indexed | Sequence[Indexed]
 
 
@@ -59,7 +59,7 @@ def _by_state(model: HMM, obs: Observations, beliefs: Any) -> Any:
 def _indexed(obs: Observations, found: Any, wrap: Callable[[np.ndarray], Indexed]) -> Any:
     if isinstance(obs, list | tuple) and isinstance(found, list):
         return [_indexed(*pair, wrap) for pair in zip(obs, found, strict=True)]
-    if not isinstance(obs, Indexed) or isinstance(found, list):
+    if not isinstance(obs, pd.Series | pd.DataFrame) or isinstance(found, list):
         raise TypeError(
             "hmmfix.frames takes a pandas series or frame with a row for each step, or a list of them"
         )

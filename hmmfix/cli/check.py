@@ -66,7 +66,8 @@ def check(
     # A gap between sequences keeps the last step of one from pairing with the first of the next.
     centred = np.insert(found - np.nanmean(found, 0), dataset.bounds[1:-1], np.nan, 0)
     measures = {"mean": np.nanmean(found, 0), "deviation": np.nanstd(found, 0)}
-    measures["autocorrelation"] = np.nansum(centred[1:] * centred[:-1], 0) / np.nansum(centred**2, 0)
+    products, squares = centred[1:] * centred[:-1], centred**2
+    measures["autocorrelation"] = np.nansum(products, 0) / np.nansum(squares, 0)
     by_column = {name: {key: each[i] for key, each in measures.items()} for i, name in enumerate(names)}
     if as_json:
         print_json(by_column)

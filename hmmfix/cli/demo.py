@@ -47,7 +47,8 @@ def baseline_losses(training: np.ndarray, held_out: np.ndarray) -> dict[str, flo
     size = len(LETTERS)
     pairs = np.bincount(training[:-1] * size + training[1:], minlength=size**2).reshape(size, size) + 0.1
     unigram, bigram = pairs.sum(0) / pairs.sum(), pairs / pairs.sum(1, keepdims=True)
-    by_pair = np.concatenate([unigram[held_out[:1]], bigram[held_out[:-1], held_out[1:]]])
+    first, later = unigram[held_out[:1]], bigram[held_out[:-1], held_out[1:]]
+    by_pair = np.concatenate([first, later])
     return {"unigram": -np.log(unigram[held_out]).mean(), "bigram": -np.log(by_pair).mean()}
 
 

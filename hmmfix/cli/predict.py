@@ -76,7 +76,8 @@ def predict(
     elif data and text is None:
         hmm, dataset, matched = read_with_model(model, data, reading, unknown_as_missing)
         index, reading = continued_sequence(dataset, sequence), dataset.reading
-        past = matched.values[slice(*dataset.bounds[index : index + 2])]
+        start, stop = dataset.bounds[index : index + 2].tolist()
+        past = matched.values[start:stop]
     else:
         raise ValueError("give the past either as --text or as a data file")
     if hmm.emission.regressors.width or hmm.dynamics.regressors.width:

@@ -23,9 +23,9 @@ def find_atoms(column: np.ndarray, states: int) -> np.ndarray:
     commonest = np.argsort(-counts, kind="stable")
     if len(values) <= states:
         return values[commonest[:MOST_ATOMS]]
-    repeats = np.bincount(
-        np.searchsorted(values, column[1:][column[1:] == column[:-1]]), minlength=len(values)
-    )
+    is_repeat = column[1:] == column[:-1]
+    repeated = values.searchsorted(column[1:][is_repeat])
+    repeats = np.bincount(repeated, minlength=len(values))
     is_held = repeats >= _HELD * counts
     if len(values) <= 2 * states and is_held.all():  # A few set points, however they are spaced.
         return values[commonest[:MOST_ATOMS]]

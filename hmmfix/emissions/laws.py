@@ -45,7 +45,8 @@ class Law:
         """Return the least x with P(X <= x) >= level."""
         mean, variance = self.moments()
         # Cantelli's inequality brackets every quantile.
-        reach = np.sqrt(variance / np.minimum(levels, 1 - levels)) + 1e-9 * abs(mean) + 1e-300
+        tail = np.minimum(levels, 1 - levels)
+        reach = np.sqrt(variance / tail) + 1e-9 * abs(mean) + 1e-300
         with np.errstate(invalid="ignore"):
             low = np.nan_to_num(mean - reach, nan=-1e100).clip(-1e100, 1e100)
             high = np.nan_to_num(mean + reach, nan=1e100).clip(-1e100, 1e100)

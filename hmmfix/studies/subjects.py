@@ -48,7 +48,8 @@ def exact_beliefs(hmm: HMM, symbols: np.ndarray) -> np.ndarray:
 def exact_loss(hmm: HMM, windows: np.ndarray) -> float:
     """Return the exact filter's counterpart of `gpt.mean_loss`: on average, no model does better."""
     predicted = exact_beliefs(hmm, windows[:, :-1]) @ emission_matrix(hmm)
-    return float(-np.log(np.take_along_axis(predicted, windows[:, 1:, None], -1), dtype=np.float64).mean())
+    of_next = np.take_along_axis(predicted, windows[:, 1:, None], -1)
+    return float(-np.log(of_next, dtype=np.float64).mean())
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,9 @@ def read_wig(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset
 
     last_field, listed = counts.cumsum() - 1, np.flatnonzero(counts == 2)
     position = first[block] + step[block] * (np.arange(len(block)) - np.searchsorted(block, block))
-    position[listed] = cells.coordinates(fields.take(last_field[listed] - 1), ".", lambda i: place(int(listed[i])))
+    position[listed] = cells.coordinates(
+        fields.take(last_field[listed] - 1), ".", lambda i: place(int(listed[i]))
+    )
     start, values = position - 1, fields.take(last_field)  # WIG counts from 1.
     return _track(
         source, reading, kinds, pa.array(chrom).take(block), start, start + span[block], values, place
