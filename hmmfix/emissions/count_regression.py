@@ -38,19 +38,6 @@ class PoissonRegression(GeneralisedLinear):
     fit_names = {"poisson": {}}
     example = 1.0
 
-    def __init__(
-        self,
-        intercepts: ArrayLike,
-        slopes: ArrayLike,
-        *,
-        covariates: Declared = None,
-        lags: int = 0,
-        shared: Collection[str] = (),
-        offset: str | int | None = None,
-    ) -> None:
-        self._require_one_predictor(intercepts)
-        self._declare(linear.stored(intercepts, slopes), covariates, lags, shared, offset)
-
     def log_density(self, x: Array, predictors: Array) -> Array:
         return x[None] * predictors[:, 0] - jnp.exp(predictors[:, 0]) - log_factorial(x)[None]
 

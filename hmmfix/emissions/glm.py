@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from hmmfix import linear, newton
 from hmmfix.emissions.base import Weights
 from hmmfix.emissions.columns import not_whole_below
-from hmmfix.emissions.regression import Regression, design_of
+from hmmfix.emissions.regression import Declared, Regression, design_of
 from hmmfix.kernels.semirings import einsum
 from hmmfix.part import Limits
 from hmmfix.regressors import Regressors
@@ -32,6 +32,20 @@ class GeneralisedLinear(Regression):
 
     is_discrete = True
     takes_offset: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        intercepts: ArrayLike,
+        slopes: ArrayLike,
+        *,
+        covariates: Declared = None,
+        lags: int = 0,
+        shared: Collection[str] = (),
+        offset: str | int | None = None,
+    ) -> None:
+        if np.ndim(intercepts) != 1:
+            raise ValueError(f"intercepts must have shape [states], not {np.shape(intercepts)}")
+        self._declare(linear.stored(intercepts, slopes), covariates, lags, shared, offset)
 
     def log_density(self, x: Array, predictors: Float[Array, "d O n"]) -> Float[Array, "d n"]:
         raise NotImplementedError
@@ -131,10 +145,6 @@ class GeneralisedLinear(Regression):
         found = linear.least_squares(design_of(covariates, regressors), targets.reshape(len(x), -1), weights)
         coefficients = linear.wrapped(found.reshape(len(found), *targets.shape[1:], -1))
         return self.evolve(_coefficients=coefficients, regressors=regressors)._sharing(shared, weights.sum(0))
-
-    def _require_one_predictor(self, intercepts: ArrayLike) -> None:
-        if np.ndim(intercepts) != 1:
-            raise ValueError(f"intercepts must have shape [states], not {np.shape(intercepts)}")
 
     def _of_states(self, states: Array, covariates: Array) -> Float[Array, "n O"]:
         return self._predictors(covariates)[states, :, jnp.arange(len(states))]

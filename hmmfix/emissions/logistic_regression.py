@@ -31,19 +31,6 @@ class BernoulliRegression(GeneralisedLinear):
     saved_as = "bernoulli-regression"
     fit_names = {"bernoulli": {}}
 
-    def __init__(
-        self,
-        intercepts: ArrayLike,
-        slopes: ArrayLike,
-        *,
-        covariates: Declared = None,
-        lags: int = 0,
-        shared: Collection[str] = (),
-        offset: str | int | None = None,
-    ) -> None:
-        self._require_one_predictor(intercepts)
-        self._declare(linear.stored(intercepts, slopes), covariates, lags, shared, offset)
-
     def _outcomes(self, x: AnyArray) -> tuple[AnyArray, AnyArray]:
         """Return the successes and the failures."""
         return x, 1 - x
