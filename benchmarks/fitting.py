@@ -1,7 +1,7 @@
 """How soon each way of fitting reaches a held-out loss, and how often the defaults find the best optimum.
 
     python benchmarks/fitting.py [DATA] [--states 64] [--target LOSS] [--cap 12] [--peer-cap 150]
-    python benchmarks/fitting.py DATA --check characters|chromatin|many|seeds|small
+    python benchmarks/fitting.py DATA --check race characters chromatin many seeds small    (or any of them)
 
 DATA is a folder of the files that docs/fitting.md lists. Without it, the race runs on Python's own
 documentation. Every timing is taken in a new process with no compilation cache, and includes compiling.
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,8 @@ import numpy as np
 OURS = ["auto", "same start", "em", "gradient", "unrolled-2", "unrolled-8"]
 PEERS = ["hmmlearn", "dynamax"]
 UNTUNED_TEXT = "pride_and_prejudice.txt"  # No setting for many states was tuned on it.
-CHARACTER_MODELS = [(UNTUNED_TEXT, 64), (UNTUNED_TEXT, 384)]
 WINDOW = 1024
+ONLY_PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 Curve = list[tuple[float, float]]
 
 
@@ -94,9 +95,10 @@ def dynamax_steps(train: np.ndarray, states: int, size: int) -> Iterator[Any]:
     )
     memory = model.initialize_m_step_state(params, properties)
 
-    @jax.jit
+    # With all windows at once, or with XLA's library for sums, it takes two to five times as long.
+    @partial(jax.jit, compiler_options={"xla_cpu_experimental_ynn_fusion_type": ONLY_PRODUCTS})
     def step(params: Any, memory: Any, windows: Any) -> Any:
-        statistics, _ = jax.vmap(lambda window: model.e_step(params, window))(windows)
+        statistics, _ = jax.lax.map(partial(model.e_step, params), windows, batch_size=8)
         return model.m_step(params, properties, statistics, memory)
 
     while True:
@@ -142,7 +144,7 @@ def small_fit(path: str) -> list[float]:
     return np.diff(times).tolist()
 
 
-def chromatin(folder: str, states: int, seed: int) -> str:
+def chromatin_fit(folder: str, states: int, seed: int) -> str:
     began = time.perf_counter()
     import hmmfix as hf
 
@@ -154,6 +156,7 @@ def chromatin(folder: str, states: int, seed: int) -> str:
 def many_small_fits(name: str) -> list[Any]:
     """Fit a model to each of 20 classes of short recordings. Return the seconds and the log-likelihoods."""
     from hmmlearn.hmm import GaussianHMM
+    from threadpoolctl import threadpool_limits
 
     import hmmfix as hf
     from hmmfix.sklearn import HMMClassifier
@@ -175,8 +178,11 @@ def many_small_fits(name: str) -> list[Any]:
         labels = np.repeat(np.arange(20), list(map(len, classes)))
         fitted = HMMClassifier(5).fit([each for members in classes for each in members], labels)
         totals = [fit.log_likelihood for fit in fitted.results_]
+    elif name == "hf.fit":
+        totals = [hf.fit(members, 5).log_likelihood for members in classes]
     else:
-        totals = [best_of_three(c) if name == "hmmlearn" else hf.fit(c, 5).log_likelihood for c in classes]
+        with threadpool_limits(None if name == "hmmlearn" else 1):  # Threads can slow its small products.
+            totals = list(map(best_of_three, classes))
     return [time.perf_counter() - began, totals]
 
 
@@ -194,25 +200,20 @@ def time_to(curve: Curve, loss: float) -> float | None:
     return next((at for at, reached in curve if reached <= loss), None)
 
 
-def race(path: str | None, options: argparse.Namespace) -> None:
-    curves = {
-        name: in_new_process(peer_curve, name, path, options.states, options.peer_cap) for name in PEERS
-    }
+def race(options: argparse.Namespace) -> None:
+    path, states = options.data and str(options.data / UNTUNED_TEXT), options.states or 64
+    curves = {name: in_new_process(peer_curve, name, path, states, options.peer_cap) for name in PEERS}
     peers_best = [(loss, at) for curve in curves.values() for at, loss in curve or [] if np.isfinite(loss)]
     target = options.target or min(peers_best)[0]
     fastest = min(filter(None, (time_to(curve or [], target) for curve in curves.values())), default=None)
-    print(f"{options.states} states; the target is {target:.4f} nats a character on held-out text\n")
+    print(f"{states} states; the target is {target:.4f} nats a character on held-out text\n")
     print(
         "| fit | seconds to the target | sooner than the faster peer | best loss | seconds run |\n"
         + "|---" * 5
         + "|"
     )
     for name in PEERS + OURS:
-        curve = (
-            curves[name]
-            if name in PEERS
-            else in_new_process(our_curve, name, path, options.states, options.cap)
-        )
+        curve = curves[name] if name in PEERS else in_new_process(our_curve, name, path, states, options.cap)
         if curve:
             at = time_to(curve, target)
             ratio = (
@@ -224,9 +225,10 @@ def race(path: str | None, options: argparse.Namespace) -> None:
             print(f"| {name} | no step finished | | | |", flush=True)
 
 
-def seeds(folder: Path, count: int) -> None:
+def seeds(options: argparse.Namespace) -> None:
     import hmmfix as hf
 
+    folder, count = options.data, options.seeds or 20
     genome = "".join((folder / "lambda_virus.fa").read_text().splitlines()[1:])
     quakes = np.loadtxt(folder / "earthquakes.txt")
     letters = re.sub("[^a-z]+", " ", (folder / "pride_and_prejudice.txt").read_text("utf-8-sig").lower())
@@ -261,47 +263,57 @@ def seeds(folder: Path, count: int) -> None:
         print(f"{name}: {sum(bool(check(seed)) for seed in range(count))} of {count} seeds", flush=True)
 
 
+def characters(options: argparse.Namespace) -> None:
+    for states in [options.states] if options.states else [64, 384]:
+        if found := in_new_process(character_model, str(options.data / UNTUNED_TEXT), states):
+            print(f"{states} states: {found['loss']:.4f} in {found['seconds']:.0f} s", flush=True)
+
+
+def chromatin(options: argparse.Namespace) -> None:
+    for seed in range(options.seeds or 10):
+        found = in_new_process(chromatin_fit, str(options.data), options.states or 10, seed)
+        print(f"seed {seed}: {found}", flush=True)
+
+
+def many(_: argparse.Namespace) -> None:
+    names = ("hmmlearn", "hmmlearn on one thread", "HMMClassifier", "hf.fit")
+    found = {}
+    for name in names:
+        seconds, found[name] = in_new_process(many_small_fits, name)
+        gains = np.subtract(found[name], found["hmmlearn"])
+        over = f"{gains.min():+.2f} to {gains.max():+.2f} nats over hmmlearn"
+        print(f"{name}: {seconds:.1f} s; {over}", flush=True)
+
+
+def small(options: argparse.Namespace) -> None:
+    if times := in_new_process(small_fit, str(options.data / "earthquakes.txt")):
+        print("earthquakes, 3 states: {:.2f} s with imports, {:.2f} s the second time".format(*times))
+
+
+CHECKS = {check.__name__: check for check in (race, characters, chromatin, many, seeds, small)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", nargs="?", type=Path)
-    parser.add_argument("--check", choices=["characters", "chromatin", "many", "seeds", "small"])
-    parser.add_argument("--states", type=int, help="by default 64 in the race, and 10 for chromatin")
+    parser.add_argument("--check", nargs="+", choices=CHECKS, default=["race"])
+    parser.add_argument(
+        "--states", type=int, help="by default 64 to race, 64 and 384 for text, 10 for chromatin"
+    )
     parser.add_argument("--target", type=float, help="by default, the best loss that a peer reaches")
     parser.add_argument("--cap", type=float, default=12, help="seconds for each of our methods")
     parser.add_argument("--peer-cap", type=float, default=150, help="seconds for each peer")
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--seeds", type=int, help="by default 20, and 10 for chromatin")
     parser.add_argument("--call", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.call:
         print(json.dumps(globals()[options.call[0]](*options.call[1:])))
-    elif options.check is None:
-        options.states = options.states or 64
-        race(options.data and str(options.data / UNTUNED_TEXT), options)
-    elif options.data is None:
-        parser.error("--check needs the data folder")
-    elif options.check == "seeds":
-        seeds(options.data, options.seeds)
-    elif options.check == "chromatin":
-        for seed in range(options.seeds):
-            print(
-                f"seed {seed}:",
-                in_new_process(chromatin, str(options.data), options.states or 10, seed),
-                flush=True,
-            )
-    elif options.check == "many":
-        found = {
-            name: in_new_process(many_small_fits, name) for name in ("hmmlearn", "HMMClassifier", "hf.fit")
-        }
-        for name, (seconds, totals) in found.items():
-            gains = np.subtract(totals, found["hmmlearn"][1])
-            print(f"{name}: {seconds:.1f} s; {gains.min():+.2f} to {gains.max():+.2f} nats over hmmlearn")
-    elif options.check == "small":
-        if times := in_new_process(small_fit, str(options.data / "earthquakes.txt")):
-            print("earthquakes, 3 states: {:.2f} s with imports, {:.2f} s the second time".format(*times))
-    else:
-        for name, states in CHARACTER_MODELS:
-            if found := in_new_process(character_model, str(options.data / name), states):
-                print(f"{name}, {states} states: {found['loss']:.4f} in {found['seconds']:.0f} s", flush=True)
+        return
+    if options.data is None and not {"race", "many"} >= set(options.check):
+        parser.error("these checks need the data folder")
+    for name in options.check:
+        print(f"\n## {name}\n", flush=True)
+        CHECKS[name](options)
 
 
 if __name__ == "__main__":
