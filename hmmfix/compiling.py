@@ -6,7 +6,6 @@ from enum import Enum
 from typing import Any
 
 import jax
-import numpy as np
 
 from hmmfix import backend
 
@@ -22,24 +21,11 @@ class Effort(Enum):
     FULL = None
 
 
-@functools.cache
-def _is_known(option: str, value: object) -> bool:
-    """XLA's options come and go."""
-    try:
-        with backend.eagerly():
-            jax.jit(lambda x: x).lower(np.zeros(())).compile({option: value})  # type: ignore[dict-item]
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
-
-
 def options(effort: Effort) -> dict[str, Any]:
     """Return XLA's options for this effort."""
     if effort is Effort.FULL or not backend.on_cpu():
         return {}
-    # The older code generator skips MLIR, whose passes take most of the time.
-    older = {"xla_cpu_use_fusion_emitters": False} if _is_known("xla_cpu_use_fusion_emitters", False) else {}
-    return older | {"xla_backend_optimization_level": effort.value}
+    return {"xla_backend_optimization_level": effort.value}
 
 
 def small_jit[T](function: Callable[..., T], static: int = 0) -> Callable[..., T]:

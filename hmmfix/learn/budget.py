@@ -8,7 +8,7 @@ import numpy as np
 
 from hmmfix.backend import on_cpu
 from hmmfix.engine import plan
-from hmmfix.kernels.semirings import Scaled
+from hmmfix.kernels.semirings import MANY_PATHS, Scaled
 from hmmfix.learn import tuning
 from hmmfix.learn.objectives import Exact, Unrolled
 from hmmfix.learn.problem import Problem
@@ -42,10 +42,15 @@ class Budget:
         """Whether there are local optima to choose among."""
         return not (self.has_start or self.states == 1 or self.problem.is_counted)
 
+    @property
+    def _is_long_lookup(self) -> bool:
+        """Whether the CPU will spend this fit in the recursions, and not in compiling or scoring."""
+        is_long = self.problem.windows.size > tuning.BRIEF_FIT and not self.has_many_states
+        return is_long and self.problem.is_looked_up and on_cpu()
+
     def _cost(self, windows: Windows) -> float:
         """The work of one E-step and M-step of one candidate."""
-        is_looked_up = self.is_symbolic or self.problem.distinct_rows is not None
-        columns = 0 if is_looked_up else self.problem.base.num_columns
+        columns = 0 if self.problem.is_looked_up else self.problem.base.num_columns
         columns += sum(family.relative_cost - 1 for family in self.problem.base.emission.by_column())
         width = self.problem.base.dynamics.step_width
         of_moves = self.states**2 if width is None else 4 * width
@@ -74,15 +79,11 @@ class Budget:
         if windows.size <= tuning.SMALL_DATA and not self.has_many_states:  # And a call enough steps.
             lanes = max(lanes, tuning.STEPS_A_CALL // (tile_size * windows.length))
         lanes = 1 if is_alone else min(lanes, most)
+        if lanes == 1 and tile_size >= MANY_PATHS and self._is_long_lookup:
+            semiring = dataclasses.replace(semiring, termwise=plan.is_termwise(problem.base))
         # Messages settle slowly, if ever, in a chain that need not forget.
-        return Exact(
-            problem,
-            windows,
-            semiring,
-            tile_size,
-            lanes,
-            not problem.forgets and bool(windows.continues.any()),
-        )
+        is_uncut = not problem.forgets and bool(windows.continues.any())
+        return Exact(problem, windows, semiring, tile_size, lanes, is_uncut)
 
     def _tile_size(self, is_for_cpu: bool) -> int:
         windows, widening = self.problem.windows, 1 if is_for_cpu else 16 if self.has_many_states else 64
@@ -106,7 +107,11 @@ class Budget:
             return self.whole
         affordable = self.search_work * windows.size / (tuning.PASSES_A_SEARCH * self._cost(windows))
         least = max(tuning.SEARCH_STEPS_A_PARAMETER * self.problem.num_parameters, tuning.LEAST_SEARCH_STEPS)
-        return self._on(windows.telling_subset(int(max(affordable, least))))
+        exact = self._on(windows.telling_subset(int(max(affordable, least))))
+        # Float32 is enough to rank starts, and a long search repays its second program.
+        is_race = windows.size >= tuning.LARGE_DATA and exact is not self.whole and self.settings.polish
+        is_safe = self._is_long_lookup and self.problem.forgets
+        return exact.at_precision(np.float32) if is_race and is_safe else exact
 
     @cached_property
     def glimpse(self) -> Exact:

@@ -1,8 +1,10 @@
 """`fit`: start from many guesses, search among them, and polish the best."""
 
 from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from hmmfix.alphabet import Alphabet
@@ -16,7 +18,7 @@ from hmmfix.learn.durations import fit_durations
 from hmmfix.learn.objectives import Exact
 from hmmfix.learn.problem import Problem
 from hmmfix.learn.progress import reporting_steadily
-from hmmfix.learn.result import Fit, conclude
+from hmmfix.learn.result import Fit, conclude, may_be_flat
 from hmmfix.learn.runner import Run
 from hmmfix.learn.search import race_in_waves, split_and_merge
 from hmmfix.learn.settings import Prior, Settings
@@ -136,8 +138,21 @@ def solve(problem: Problem | Text) -> Fit:
         if problem.settings.polish:
             _polish(run, budget)
 
-    run.execute(loops)
+    with ThreadPoolExecutor(1) as aside:
+        if jax.default_backend() == "cpu" and not budget.has_many_states:
+            aside.submit(_compile_ahead, budget.whole, problem.theta)
+        run.execute(loops)
     return conclude(run, budget.whole, budget.method)
+
+
+def _compile_ahead(exact: Exact, theta: np.ndarray) -> None:
+    """Compile a fit's other programs while it compiles its E-step. It meets any error in them itself."""
+    problem = exact.problem
+    rows = theta[None], np.ones((1, problem.space.statistics.size))
+    exact.update(*rows)
+    problem.space.decode(theta)
+    if may_be_flat(problem) and problem.base.emission.statistics_give_gradient:
+        exact.gradient(*rows)
 
 
 def _start(run: Run, budget: Budget) -> None:

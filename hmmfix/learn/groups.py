@@ -6,9 +6,10 @@ from typing import Any
 
 from hmmfix.learn import tuning
 from hmmfix.learn.fitting import solve
-from hmmfix.learn.problem import Problem, template_for
+from hmmfix.learn.problem import Problem
 from hmmfix.learn.result import Fit
 from hmmfix.learn.settings import Settings
+from hmmfix.learn.template import template_for
 
 _UNKNOWN = "<unknown>"
 

@@ -5,7 +5,7 @@ likelihood its evidence backward. Those messages are kept from one pass to the n
 does, and then a pass is that of the uncut data, however slow the chain.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
+from numpy.typing import DTypeLike
 
 from hmmfix import engine, part
 from hmmfix.backend import eagerly, on_cpu
@@ -67,11 +68,11 @@ class EStep:
     space: Space
     verb: Verb
     semiring: Scaled
-    is_brief: bool  # Whether compiling would take longer than all of a fit's passes.
+    compile_effort: Effort
     has_totals = True
 
     def effort(self, parameters: object) -> Effort:
-        return Effort.SOME if self.is_brief else Effort.FULL
+        return self.compile_effort
 
     def __call__(self, parameters: tuple[Array, Array | None], rows: Rows) -> Result:
         thetas, distinct_rows = parameters
@@ -83,9 +84,10 @@ class EStep:
             totals = pack(Statistics(initial, *result.totals))
             return Result(result.log_likelihood, totals=totals, first=result.first, end=jnp.exp(result.end))
 
-        return jax.vmap(of_one, (0, 1, 1), Result(1, totals=0, first=1, end=1))(
-            thetas, rows.before, rows.after
-        )
+        axes = Result(1, totals=0, first=1, end=1)
+        if self.semiring.termwise:  # A compiled scan cannot be mapped, so it takes one model at a time.
+            return jax.tree.map(jnp.expand_dims, of_one(thetas[0], rows.before[:, 0], rows.after[:, 0]), axes)
+        return jax.vmap(of_one, (0, 1, 1), axes)(thetas, rows.before, rows.after)
 
     def _expect(self, model: HMM, rows: Rows, distinct_rows: Array | None) -> Result:
         if distinct_rows is None:
@@ -112,8 +114,13 @@ class Exact:
     is_uncut: bool = False  # Whether whole passes leave the windows aside, for a chain that may never forget.
 
     @property
-    def is_brief(self) -> bool:
-        return self.problem.windows.size <= tuning.SMALL_DATA or self.problem.has_regressors
+    def compile_effort(self) -> Effort:
+        """Optimising the code of a brief fit would take longer than all its passes."""
+        problem = self.problem
+        if problem.windows.size * problem.num_states <= tuning.TINY_PASS:
+            return Effort.LEAST
+        is_brief = problem.windows.size <= tuning.BRIEF_FIT or problem.has_regressors
+        return Effort.SOME if is_brief else Effort.FULL
 
     @property
     def spares_compiling(self) -> bool:
@@ -123,7 +130,7 @@ class Exact:
 
     @property
     def step(self) -> EStep:
-        return EStep(self.problem.space, self.problem.verb, self.semiring, self.is_brief)
+        return EStep(self.problem.space, self.problem.verb, self.semiring, self.compile_effort)
 
     @property
     def distinct_rows(self) -> np.ndarray | None:
@@ -136,6 +143,9 @@ class Exact:
     @cached_property
     def _on_device(self) -> Data:
         return Data.of(self.windows, self.values)
+
+    def at_precision(self, dtype: DTypeLike) -> "Exact":
+        return replace(self, semiring=replace(self.semiring, dtype=np.dtype(dtype)))
 
     def begin(self, thetas: np.ndarray, generation: int = 0) -> Candidates:
         """Return new candidates at these points."""
@@ -167,6 +177,10 @@ class Exact:
         return in_lanes(
             function, self.problem.space, self.lanes, (thetas, statistics), priors or self.problem.priors
         )
+
+    def gradient(self, thetas: np.ndarray, statistics: np.ndarray) -> updates.Update:
+        problem = self.problem
+        return in_lanes(updates.gradient, problem.space, self.lanes, (thetas, statistics), problem.priors)
 
     def slope(self, candidates: Candidates, index: np.ndarray) -> Slope:
         """Differentiate a mini-batch's likelihood, updating the messages in place."""

@@ -14,13 +14,11 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from hmmfix import backend, engine, model, part
-from hmmfix.alphabet import MISSING, Alphabet
+from hmmfix.alphabet import MISSING
 from hmmfix.compiling import Effort
-from hmmfix.data import covariates, labels
-from hmmfix.data.arrays import is_table
+from hmmfix.data import labels
 from hmmfix.data.batch import Batch
-from hmmfix.data.survey import Coded, survey
-from hmmfix.emissions import Categorical, Emission, Product, naming
+from hmmfix.emissions import Categorical, Emission, Product
 from hmmfix.emissions.atoms import MOST_ATOMS, find_atoms
 from hmmfix.engine import verbs
 from hmmfix.engine.statistics import Statistics
@@ -28,15 +26,13 @@ from hmmfix.engine.tile import Result, Rows
 from hmmfix.learn import repeats, tuning
 from hmmfix.learn.coordinates import Frozen, Space, encode, pack
 from hmmfix.learn.settings import Prior, Settings
+from hmmfix.learn.template import NOTHING_TO_FIT, template_for
 from hmmfix.learn.windows import Windows
 from hmmfix.model import HMM
 from hmmfix.part import Estimate, Limits, Units
 from hmmfix.probabilities import Role
-from hmmfix.sizes import round_up
-from hmmfix.transitions import Transition, structures
 
 _MOST_FIXED_ROWS = 1000
-_NOTHING_TO_FIT = "there are no observations to fit: obs is empty, or all of it is missing"
 
 
 class Priors(NamedTuple):
@@ -156,8 +152,8 @@ class Problem:
 
     def _count_seen(self, windows: Windows) -> np.ndarray:
         if not windows.count:
-            raise ValueError(_NOTHING_TO_FIT)
-        found = over_windows(_Inspect(), self.template.without_labels(), windows)
+            raise ValueError(NOTHING_TO_FIT)
+        found = windows.run(_Inspect(), self.template.without_labels())
         if found.invalid.any():
             engine.total_log_likelihood(
                 self.template, self.batch
@@ -165,7 +161,7 @@ class Problem:
         if not found.by_row.any() and self.num_left_out:
             raise ValueError("there are no observations to fit: every one lacks a lag or a covariate")
         if not found.by_row.any():
-            raise ValueError(_NOTHING_TO_FIT)
+            raise ValueError(NOTHING_TO_FIT)
         if self.num_states > max(windows.lengths.sum(), tuning.MANY_STATES):
             raise ValueError(
                 f"num_states is {self.num_states:,}, but obs has only {windows.lengths.sum():,} steps"
@@ -209,6 +205,11 @@ class Problem:
             return None
         self.windows = self.windows._replace(codes=found[1])
         return found[0]
+
+    @property
+    def is_looked_up(self) -> bool:
+        """Whether a step's likelihoods come from a table."""
+        return self.distinct_rows is not None or self.base.emission.as_categorical() is not None
 
     def _attach_labels(self) -> None:
         columns = math.prod(self.base.emission.event_shape)
@@ -465,48 +466,6 @@ class Problem:
         return np.lexsort(np.round(keys[::-1], 7)) if keys else None
 
 
-def template_for(obs: Any, lengths: Any, settings: Settings) -> tuple[Any, HMM]:
-    """Return `obs` as the model will read it, and a model whose shape fits it."""
-    asked, given, d = settings.emission, settings.alphabet, settings.num_states
-    if asked == "auto" and (given is not None or settings.unknown is not None) and not is_table(obs):
-        asked = "categorical"
-    alphabet = given if given is None or isinstance(given, Alphabet) else Alphabet(given)
-    found = survey(obs, lengths, naming.expected(asked), alphabet)
-    if not any(column.labels or not np.isnan(column.numbers).all() for column in found.columns):
-        raise ValueError(_NOTHING_TO_FIT)
-    regressors = covariates.describe("covariates", found.batch, settings.covariates)._replace(
-        lags=settings.lags or 0
-    )
-    options: dict[str, object] = {
-        "alphabet": alphabet,
-        "unknown": settings.unknown,
-        "components": settings.components,
-    }
-    options["trials"] = settings.trials
-    shared = (settings.shared,) if isinstance(settings.shared, str) else tuple(settings.shared)
-    options |= {"shared": shared or None, "offset": settings.offset}
-    emission = naming.template(
-        found, naming.Request(asked, d, options, regressors.with_offset(settings.offset))
-    )
-    if isinstance(obs, Coded):
-        emission = emission.labelled(emission.names, obs.alphabets)
-    regressors = covariates.describe("transition_covariates", found.batch, settings.transition_covariates)
-    return found.obs, HMM(
-        np.full(d, 1 / d), _structure(settings.structure or "dense", regressors, d), emission
-    )
-
-
-def _structure(name: str, regressors: part.Regressors, d: int) -> Transition:
-    known = structures(with_covariates=bool(regressors.width))
-    if name not in known:
-        within = "with transition covariates " * bool(regressors.width)
-        raise ValueError(
-            f"structure is {name!r}, but {within}it must be one of {', '.join(known) or 'your own'}"
-        )
-    options = dict(known[name].fit_names[name]) | ({"regressors": regressors} if regressors.width else {})
-    return known[name].from_moves(np.full((d, d), 1 / d), **options)
-
-
 def _rescaled(model: HMM, of_emission: Units, of_transition: Units) -> HMM:
     return model.evolve(
         emission=model.emission.rescaled(of_emission), dynamics=model.dynamics.rescaled(of_transition)
@@ -536,10 +495,3 @@ class _Inspect:
     def __call__(self, model: HMM, rows: Rows) -> Result:
         x, is_wrong = model.emission.clean(model.split(rows.values)[0], rows.lengths)
         return Result(by_row=model.emission.observed(x).sum(1), invalid=is_wrong.any(1))
-
-
-def over_windows(function: Any, parameters: Any, windows: Windows) -> Result:
-    """Run a function that needs no recursion over all the windows."""
-    most = tuning.SMALL_TILE if windows.size <= tuning.SMALL_DATA else tuning.STEPS_AT_ONCE // windows.length
-    size = min(round_up(windows.count), max(most, 1))
-    return engine.map_each(function, [(parameters, Rows(windows.values, windows.lengths))], size)[0]

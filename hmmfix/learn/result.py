@@ -22,7 +22,7 @@ from hmmfix.learn.checkpoint import Record
 from hmmfix.learn.coordinates import encode
 from hmmfix.learn.custom import declared
 from hmmfix.learn.objectives import Exact
-from hmmfix.learn.problem import Problem, over_windows
+from hmmfix.learn.problem import Problem
 from hmmfix.learn.runner import Run
 from hmmfix.learn.starts import assembled
 from hmmfix.learn.uncertainty import separation
@@ -128,7 +128,7 @@ def conclude(run: Run, exact: Exact, method: str) -> Fit:
         status = "unused state"
     elif not problem.is_custom and _is_no_better_than_one_state(exact, log_likelihood):
         status = "no better than one state"
-    elif converged and _may_be_flat(problem) and (flat := uncertainty.findings.flat):
+    elif converged and may_be_flat(problem) and (flat := uncertainty.findings.flat):
         status, converged, message = "flat", False, " ".join(map(describe_flat, flat))
         warnings.warn(message, stacklevel=4 - problem.is_custom)
     elif is_early or (state.setbacks and not converged):
@@ -175,7 +175,7 @@ def _score(exact: Exact, model: HMM) -> float:
     return engine.total_log_likelihood(model, problem.batch)
 
 
-def _may_be_flat(problem: Problem) -> bool:
+def may_be_flat(problem: Problem) -> bool:
     """Tell whether to look for flat directions now. In other models, the statuses before it catch them."""
     return problem.is_custom or (problem.has_regressors and problem.num_parameters <= tuning.MOST_TO_CHECK)
 
@@ -206,9 +206,7 @@ def _maximise(emission: Emission, statistics: PyTree) -> Emission:
 def _pooled(problem: Problem, single: Emission) -> Iterator[float]:
     """Yield the log-likelihoods of EM on one state."""
     while True:
-        total, statistics = over_windows(
-            _Pooled(math.prod(single.step_shape)), single, problem.windows
-        ).totals
+        total, statistics = problem.windows.run(_Pooled(math.prod(single.step_shape)), single).totals
         yield total
         single = _maximise(single, statistics)
 

@@ -29,6 +29,10 @@ WAVES, WAVE_CYCLES, WAVE_WORK = (8, 24), 10, 1e9
 # Once this many starts, and this share of them, have reached the best fit, no more are tried, and no
 # variants. Sampled HMMs: where 4 of 8 agreed, 64 starts with variants did no better in any of 84.
 ENOUGH_AGREE, SHARE_FOR_NO_WAVE, SHARE_FOR_NO_VARIANTS = 4, 1 / 3, 1 / 2
+# Up to this many steps, a fit's passes gain less time than optimising their code would take. Timed.
+BRIEF_FIT = 1 << 15
+# Up to this many steps times states, Python takes longer than a pass of code that is not optimised. Timed.
+TINY_PASS = 1 << 10
 # Up to this many steps times states, a few passes take less time than compiling another program. Timed.
 MODEST_PASS = 1 << 20
 

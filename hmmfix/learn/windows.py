@@ -3,11 +3,15 @@
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import PyTree
 
+from hmmfix import engine
 from hmmfix.data.arrays import AnyArray
 from hmmfix.data.batch import Batch
 from hmmfix.engine import cutting
-from hmmfix.engine.tile import Rows
+from hmmfix.engine.executor import TileFunction
+from hmmfix.engine.tile import Result, Rows
+from hmmfix.learn import tuning
 from hmmfix.sizes import round_up
 
 # It lets a neighbour overrule a message that an earlier model made certain.
@@ -96,6 +100,12 @@ class Windows(NamedTuple):
         index = np.flatnonzero(is_taken.repeat(run)[: self.count])
         picked, weights = self._picked(index), 1 / chances[index // run]
         return picked._replace(weights=weights * picked.seen.sum() / max(weights @ picked.seen, 1))
+
+    def run(self, function: TileFunction, parameters: PyTree) -> Result:
+        """Run a function that needs no recursion over all the windows."""
+        most = tuning.SMALL_TILE if self.size <= tuning.SMALL_DATA else tuning.STEPS_AT_ONCE // self.length
+        size = min(round_up(self.count), max(most, 1))
+        return engine.map_each(function, [(parameters, Rows(self.values, self.lengths))], size)[0]
 
     def _picked(self, index: np.ndarray) -> "Windows":
         picked = Windows(*(array[index] for array in self))

@@ -12,8 +12,8 @@ from hmmfix.emissions.clustered import Clustered
 from hmmfix.learn import tuning
 from hmmfix.learn.cloned.design import MARKS, Design
 from hmmfix.learn.cloned.steps import Tables
-from hmmfix.learn.problem import template_for
 from hmmfix.learn.settings import Settings
+from hmmfix.learn.template import template_for
 from hmmfix.model import HMM
 from hmmfix.transitions.cloned import Cloned
 

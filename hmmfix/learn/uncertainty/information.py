@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hmmfix.learn import updates
 from hmmfix.learn.candidates import Candidates
-from hmmfix.learn.coordinates import in_lanes
 from hmmfix.learn.objectives import Exact
 
 # In float64, a one-sided difference over this step has about five right digits.
@@ -34,7 +32,7 @@ class Surface:
     """The log-likelihood, with any prior, around a fitted point. `coordinates` are those that may move."""
 
     def __init__(self, exact: Exact, best: Candidates, coordinates: np.ndarray) -> None:
-        exact = dataclasses.replace(exact, semiring=dataclasses.replace(exact.semiring, dtype=np.dtype("f8")))
+        exact = exact.at_precision(np.float64)
         self.exact, self.theta, self.coordinates = exact, best.theta[0], coordinates
         is_usable = best.messages.shape == exact.fresh_messages(1).shape
         self._messages = best.messages.astype(np.float64) if is_usable else exact.fresh_messages(1)
@@ -63,11 +61,10 @@ class Surface:
         return Information((matrix + matrix.T) / 2, self.gradient, steps)
 
     def _at(self, shifts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        exact, problem = self.exact, self.exact.problem
+        exact = self.exact
         thetas, messages = np.tile(self.theta, (len(shifts), 1)), self._messages.repeat(len(shifts), 0)
         thetas[:, self.coordinates] += shifts
         with np.errstate(all="ignore"):
             found = exact.settle(thetas, messages, 1e-3) or exact.expect_all(thetas, messages)
-        rows = (thetas, found.statistics)
-        update = in_lanes(updates.gradient, problem.space, exact.lanes, rows, problem.priors)
+        update = exact.gradient(thetas, found.statistics)
         return found.log_likelihood + update.log_prior, update.onward[:, self.coordinates]
