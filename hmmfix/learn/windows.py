@@ -95,8 +95,9 @@ class Windows(NamedTuple):
         chances = surprise + 1e-9
         for _ in range(8):  # What a chance of 1 cannot take goes to the others.
             chances = np.minimum(chances * wanted / chances.sum(), 1)
-        # Systematic sampling takes each run with its chance, evenly along the data.
-        is_taken = np.diff(np.floor(np.cumsum(chances) + 0.5), prepend=0) > 0
+        # Systematic sampling takes each run with its chance. In this order, quiet runs get their true share.
+        order, is_taken = np.argsort(surprise, kind="stable"), np.empty(len(chances), bool)
+        is_taken[order] = np.diff(np.floor(np.cumsum(chances[order]) + 0.5), prepend=0) > 0
         index = np.flatnonzero(is_taken.repeat(run)[: self.count])
         picked, weights = self._picked(index), 1 / chances[index // run]
         return picked._replace(weights=weights * picked.seen.sum() / max(weights @ picked.seen, 1))
