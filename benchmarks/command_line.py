@@ -57,6 +57,7 @@ def with_transformer(command: str) -> str:
 
 SCORE, SEGMENT = "score genome.json data.fa", "decode genome.json data.fa -o segments.bed"
 FIT = "fit data.csv --states 2 -o fitted.safetensors"
+FORECAST = "forecast series.json data.csv -o forecast.csv"
 CASES: dict[str, Callable[[], str]] = {
     "help": lambda: "--help",
     "show": lambda: "show genome.json",
@@ -75,6 +76,14 @@ CASES: dict[str, Callable[[], str]] = {
     "decode-5m-rows": lambda: write_csv(5_000_000, "decode series.json data.csv -o decoded.csv"),
     "fit-small": lambda: write_csv(300, FIT).replace("--group user", ""),
     "fit-1m-rows": lambda: write_csv(1_000_000, FIT),
+    "fit-autoregression": lambda: write_csv(100_000, f"{FIT} --lags 2 --summary"),
+    "fit-durations": lambda: write_csv(3000, f"{FIT} --durations negative-binomial").replace(
+        "--group user", ""
+    ),
+    "forecast-small": lambda: write_csv(300, FORECAST).replace("--group user", ""),
+    "forecast-1m-rows": lambda: write_csv(1_000_000, FORECAST).replace("--group user", ""),
+    "check-small": lambda: write_csv(300, "check series.json data.csv").replace("--group user", ""),
+    "check-1m-rows": lambda: write_csv(1_000_000, "check series.json data.csv"),
     "gpt-train-1": lambda: with_transformer("gpt train text.txt --steps 1 -o trained.safetensors"),
     "gpt-train-200": lambda: with_transformer("gpt train text.txt --steps 200 -o trained.safetensors"),
     "gpt-sample-20": lambda: with_transformer("gpt sample gpt.safetensors --length 20"),

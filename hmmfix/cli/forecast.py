@@ -54,10 +54,10 @@ def forecast(
     )
     steps = ahead.steps or _STEPS
     so_far: dict[str, Any] = matched.covariates_of(past)
-    if hf.log_likelihood(hmm, matched.values[past], **so_far) == -np.inf:
-        raise ValueError(impossible_step(hmm, dataset, matched, index))
     both = {name: np.vstack([before, ahead.coded[name]]) for name, before in so_far.items()}
     found = hf.forecast(hmm, matched.values[past], steps, **both)
+    if not found.states.sum() > 0:
+        raise ValueError(impossible_step(hmm, dataset, matched, index))
 
     table: dict[str, Any] = {"step": np.arange(1, steps + 1)}
     families = hmm.emission.by_column()

@@ -208,6 +208,7 @@ class SemiMarkov(Transition):
             "duration_deviations": Estimate(deviations[left], POSITIVE, labels),
         }
 
+    @jax.jit
     def matrix(self) -> Probabilities:
         """Return the Markov chain with the same jumps and mean durations, and so the same long run."""
         leave, jumps = 1 / self._moments()[0][:, None], self._jumps.linear()

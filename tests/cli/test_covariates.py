@@ -116,3 +116,9 @@ def test_a_forecast_of_symbols_names_the_likeliest(hmmfix):
     Path("t.txt").write_text("aba")
     found = hmmfix("forecast m.json t.txt --steps 2 --json")
     assert found["likeliest"] == ["b", "a"] and found["its_probability"] == pytest.approx([0.8, 0.9])
+
+
+def test_an_impossible_past_gets_no_forecast(hmmfix):
+    hf.save("m.json", hf.HMM([1, 0], [[0, 1], [1, 0]], hf.Categorical(np.eye(2), "ab")))
+    Path("t.txt").write_text("abb")
+    hmmfix("forecast m.json t.txt", fails="probability 0")
