@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import hmmfix as hf
-from hmmfix.kernels import logarithm
 from tests import reference as ref
 
 
@@ -170,10 +169,3 @@ def test_the_best_path_survives_a_near_tie_at_every_step(steps):
         )
         best = ref.forward_backward(initial, transition, logs).best
         assert ref.path_score(initial, transition, logs, path) >= best - 0.01
-
-
-def test_the_vectorised_logarithm_keeps_every_digit():
-    x = np.r_[np.exp(np.random.default_rng(3).normal(size=2000) * np.logspace(-9, 2.2, 2000)), 1, 0, np.nan]
-    with jax.enable_x64(True):
-        np.testing.assert_allclose(logarithm.log(jax.numpy.asarray(x)), ref.log(x), rtol=1e-15)
-        assert jax.grad(logarithm.log)(jax.numpy.float64(0.25)) == 4

@@ -16,7 +16,6 @@ from hmmfix.emissions.columns import column_sums, weighted_means
 from hmmfix.emissions.gaussian import Gaussian
 from hmmfix.emissions.laws import Law, SciPyLaw
 from hmmfix.emissions.univariate import Univariate
-from hmmfix.kernels import logarithm
 from hmmfix.part import Estimate, Limits
 
 # At this shape the deviation is a hundred-thousandth of the mean: the state has shrunk onto one value.
@@ -40,7 +39,7 @@ class Gamma(Univariate):
         # In terms of x / mean, nothing cancels at a large shape.
         ratio, log_x = x * (rates / shapes), jnp.log(x)
         of_tiny = log_x + jnp.log(rates / shapes)
-        log_ratio = jnp.where(ratio > 1e-30, logarithm.log(jnp.maximum(ratio, 1e-30)), of_tiny)
+        log_ratio = jnp.where(ratio > 1e-30, jnp.log(jnp.maximum(ratio, 1e-30)), of_tiny)
         log_peak = jnp.log(shapes) / 2 - stirling.HALF_LOG_2PI - stirling.error(shapes)
         return log_peak - log_x + shapes * (log_ratio - (ratio - 1))
 

@@ -105,7 +105,7 @@ def _log_pmf(counts: Array, means: Array, sizes: Array, without_counts: Array) -
     some, total, both = jnp.maximum(counts, 1), means + sizes, counts + sizes
     of_size = logarithm.log_ratio(both, total, counts - means)
     of_count = logarithm.log_ratio(means * both, some * total, sizes * (means - counts))
-    only_counts = stirling.error_from_one(some) + logarithm.log(some) / 2
+    only_counts = stirling.error_from_one(some) + jnp.log(some) / 2
     rest = stirling.error_from_one(some + sizes) - of_size / 2 - only_counts - without_counts
     return sizes * of_size + (counts > 0) * (counts * of_count + rest)
 

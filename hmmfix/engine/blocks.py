@@ -42,6 +42,8 @@ def solve_in_blocks(executor: Executor, job: Job, model: HMM, rows: Rows, blocks
     in_use = cut.lengths.reshape(count, pieces) > 0
     start = xp.full((count, d), np.nan) if rows.before is None else rows.before
     tolerance = 1e-5 if model.dtype == np.float32 else 1e-12
+    # Boundaries from transfer matrices have float64's digits, so what float32 loses in a block stays in it.
+    roundings = 4 * blocks.length if job.semiring.dtype == np.float32 and not blocks.run_up else 16
 
     def by_sequence(array: AnyArray) -> AnyArray:
         return array.reshape(count, pieces, *array.shape[1:])
@@ -64,7 +66,7 @@ def solve_in_blocks(executor: Executor, job: Job, model: HMM, rows: Rows, blocks
         if job.verb.looks_back:
             after = pass_backward(result.first)
             gaps = gaps + by_sequence(xp.abs(after - state.after).sum(1))[:, :-1]
-        rounding = (1 + job.verb.looks_back) * 16 * np.finfo(job.semiring.dtype).eps.item()
+        rounding = (1 + job.verb.looks_back) * roundings * np.finfo(job.semiring.dtype).eps.item()
         error = xp.where(in_use[:, 1:], xp.maximum(gaps - rounding, 0), 0).sum(1)
         error = xp.where(xp.isfinite(by_sequence(result.log_likelihood)).all(1), error, np.nan)
         return _State(before, after, error, state.error, state.passes + 1), result

@@ -5,16 +5,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from hmmfix import memory
-from hmmfix.backend import eagerly, on_cpu
+from hmmfix.backend import on_cpu
 from hmmfix.data.arrays import AnyArray
-from hmmfix.emissions import Emission
-from hmmfix.engine.programs import Signature, flatten
 from hmmfix.engine.tile import Job, Verb
-from hmmfix.kernels import compiled, fused, loops
+from hmmfix.kernels import fused, loops
 from hmmfix.kernels.semirings import MANY_PATHS, LogSum, Scaled, Semiring
 from hmmfix.model import HMM
 from hmmfix.sizes import padded_length, round_up
@@ -48,7 +45,7 @@ def has_loops(model: HMM) -> bool:
 
 def has_compiled_loops(model: HMM) -> bool:
     """Tell whether the CPU can run this model's recurrences as compiled loops."""
-    return on_cpu() and loops.suits(1, model.dynamics.step_width) and compiled.is_available()
+    return on_cpu() and loops.suits(1, model.dynamics.step_width)
 
 
 def _termwise_rows(states: int, dtype: np.dtype) -> int:
@@ -56,24 +53,9 @@ def _termwise_rows(states: int, dtype: np.dtype) -> int:
     return max(round_up(_STEP_BYTES // (states * np.dtype(dtype).itemsize) + 1) * 7 // 16, _FEWEST_ROWS)
 
 
-@functools.lru_cache(maxsize=256)
-def _scores_plainly(emission: Signature) -> bool:
-    verdicts = []
-
-    def inspect(emission: Emission) -> None:
-        rows = _termwise_rows(emission.num_states, np.dtype(np.float32))
-        x = emission.blank(jnp.zeros((rows, *emission.step_shape)), jnp.ones(rows, bool))
-        verdicts.append(compiled.is_plain(jax.make_jaxpr(emission.scorer())(x).jaxpr))
-
-    with eagerly():
-        jax.eval_shape(inspect, emission.structure.unflatten(emission.abstract()))
-    return verdicts[0]
-
-
 def is_termwise(model: HMM) -> bool:
     """Tell whether the CPU can compile this model's scans whole, with the scoring inside them."""
-    is_small = model.dynamics.has_one_matrix and 1 < model.num_states <= _MOST_TERMS
-    return is_small and on_cpu() and compiled.is_available() and _scores_plainly(flatten(model.emission)[1])
+    return model.dynamics.has_one_matrix and 1 < model.num_states <= _MOST_TERMS and on_cpu()
 
 
 def compile_whole[A: Semiring](semiring: A, verb: Verb, model: HMM) -> A:
@@ -115,7 +97,8 @@ def work(job: Job, model: HMM) -> Work:
         most_rows = (
             loops.most_rows(model.dynamics.step_width, job.semiring.dtype) if job.semiring.looped else None
         )
-        termwise_rows = _termwise_rows(d, job.semiring.dtype) if job.semiring.termwise else None
+        carried = d * job.verb.sweeps(model)
+        termwise_rows = _termwise_rows(carried, job.semiring.dtype) if job.semiring.termwise else None
         return Work(
             model.dynamics.num_substates,
             width * np.dtype(job.semiring.dtype).itemsize,

@@ -35,6 +35,8 @@ _SHORT_PATH = 2048
 _WIDE, _FORGETS_IN_A_RUN_UP = 512, 0.05
 _SETTLES_AT_ONCE = 0.2  # At this rate, a run-up nearly always finds a block's start.
 _FILLS_A_GPU = 1 << 16  # Beliefs in a step.
+# Up to this many states, the CPU finds transfer matrices in less time than a few passes take.
+_FEW_TO_TRANSFER, _FEW_TO_TRANSFER_BACK = 4, 8
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -93,6 +95,13 @@ class _Task(NamedTuple):
         if self.is_too_short_to_drift:
             return True
         return forgets_quickly(self.model) if self.concrete else _mixing(self.model).may_forget
+
+    @property
+    def transfers_first(self) -> bool:
+        """Whether transfer matrices, which cost d sweeps, go before any passes from a guess."""
+        if not plan.is_termwise(self.model):
+            return self.model.num_states <= (2 if on_cpu() else 8)
+        return self.model.num_states <= (_FEW_TO_TRANSFER_BACK if self.verb.looks_back else _FEW_TO_TRANSFER)
 
     def blocks(self, slow: bool) -> plan.Blocks | None:
         dynamics = self.model.dynamics
@@ -162,8 +171,7 @@ def _safe_cuttings(task: _Task, is_guarded: bool) -> Iterator[tuple[plan.Blocks 
         is_repeatable = model.dynamics.is_constant and task.verb.path != "drawn" and d == model.num_states
         is_repeatable &= not plan.has_compiled_loops(model)  # One of those is faster than d wide sweeps.
         if is_repeatable and plan.transfers_pay(task.sequences, d) and (task.concrete or d <= 4):
-            # Transfer matrices cost d sweeps, so a few passes from a guess go first if that may be cheaper.
-            if d > (2 if on_cpu() else 8):
+            if not task.transfers_first:
                 may_settle = _mixing(model).is_primitive()
                 if may_settle is not False and (not task.concrete or may_settle):
                     yield blocks._replace(most_passes=d - 1), may_settle
@@ -175,6 +183,15 @@ def _safe_cuttings(task: _Task, is_guarded: bool) -> Iterator[tuple[plan.Blocks 
     yield None, True
 
 
+def _single_between_transfers(task: _Task) -> Iterator[Strategy]:
+    """Between exact boundaries each block is a short sequence, so float32 will do for a slow chain too."""
+    model, blocks = task.model, task.blocks(slow=False)
+    is_plain = not (task.verb.path or task.verb.continues) and model.dtype == _SINGLE
+    is_cheap = plan.is_termwise(model) and plan.transfers_pay(task.sequences, model.num_states)
+    if blocks and is_plain and is_cheap and task.transfers_first and is_dense(model, Scaled(_SINGLE)):
+        yield Strategy(Scaled(_SINGLE), blocks._replace(run_up=0, most_passes=1))
+
+
 def strategies(verb: Verb, model: HMM, count: int, steps: int, concrete: bool) -> list[Strategy]:
     """Return the ways to try, in order. If `concrete`, the choice may look at the model's values."""
     if not verb.is_exact:
@@ -183,6 +200,8 @@ def strategies(verb: Verb, model: HMM, count: int, steps: int, concrete: bool) -
     fast, applies = _fast_precision(task)
     if fast is not None:
         ways += [Strategy(fast, blocks, applies) for blocks in _fast_cuttings(task, fast.dtype == _SINGLE)]
+    elif concrete:
+        ways += _single_between_transfers(task)
     wide = MaxPlus(_DOUBLE) if verb.path == "best" else task.scaled(_DOUBLE)
     # A chain that goes one way leaves states behind for good, and only logarithms can carry those on.
     if _mixing(model).may_forget or not verb.continues:

@@ -16,7 +16,7 @@ from hmmfix.backend import on_cpu
 from hmmfix.compiling import Effort
 from hmmfix.data.arrays import AnyArray
 from hmmfix.emissions import Emission
-from hmmfix.kernels import fused, loops
+from hmmfix.kernels import compiled, fused, loops
 from hmmfix.kernels.semirings import COARSE_LOG_DENSITY, Scaled, Semiring
 from hmmfix.kernels.sweep import Chain, Evidence, Keep, Swept, sweep
 from hmmfix.model import HMM
@@ -124,6 +124,10 @@ class Verb:
     def stored_width(self, model: HMM) -> int:
         """How many numbers a step it holds while it runs."""
         return self.output_width(model)
+
+    def sweeps(self, model: HMM) -> int:
+        """How many beliefs it carries side by side for each row."""
+        return 1
 
 
 def _clean(emission: Emission, values: Array, lengths: Array) -> tuple[Array, Array]:
@@ -253,10 +257,7 @@ class Tile:
         """Turn steps in the semiring's layout into `[n, T, d]`, by a bare transpose, which is the fastest."""
         if not self.semiring.rows_last:
             return steps.swapaxes(0, 1)
-        if self.semiring.termwise:  # Its tiles are narrow enough for one pass to stay in cache.
-            return steps.transpose(2, 0, 1)
-        matrix = lax.optimization_barrier(lax.collapse(steps, 0, 2))
-        return lax.optimization_barrier(matrix.T).reshape(-1, *steps.shape[:2])
+        return compiled.apart(jnp.transpose)(lax.collapse(steps, 0, 2)).reshape(-1, *steps.shape[:2])
 
     def time_first(self, values: Array) -> Array:
         """Undo `batch_first`."""

@@ -17,8 +17,9 @@ from hmmfix.backend import on_cpu
 from hmmfix.data.arrays import AnyArray
 from hmmfix.engine.executor import Executor
 from hmmfix.engine.tile import Job, Result, Rows, Tile, Verb
-from hmmfix.kernels.semirings import LogSum, MaxPlus, Semiring
-from hmmfix.kernels.sweep import Evidence, sweep
+from hmmfix.kernels import compiled
+from hmmfix.kernels.semirings import LogSum, MaxPlus, Scaled, Semiring
+from hmmfix.kernels.sweep import Evidence, step_numbers, sweep
 from hmmfix.model import HMM
 from hmmfix.probabilities import Probabilities
 from hmmfix.sizes import pad_axes, round_up
@@ -49,6 +50,35 @@ class _FromEachState(Verb):
 
     def stored_width(self, model: HMM) -> int:
         return 0 if on_cpu() else 3 * model.num_states**2
+
+    def sweeps(self, model: HMM) -> int:
+        return model.num_states
+
+
+@dataclass(frozen=True)
+class _AsOneMatrix(_FromEachState):
+    """The same up to a factor, in one compiled scan. The starts share a scale, so all moves must be dense."""
+
+    def run(self, tile: Tile) -> Result:
+        semiring, chain, d, count = tile.semiring, tile.chain, tile.model.num_states, len(tile.lengths)
+
+        def moved(joint: Float[Array, "d starts rows"]) -> Array:
+            return chain.moves.forward(jnp.int32(0), joint.reshape(d, -1)).reshape(joint.shape)
+
+        def advance(joint: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+            t, x = step
+            likelihood = chain.evidence(x).likelihood
+            if isinstance(semiring, Scaled):
+                scale = semiring.spread(semiring.total(joint.reshape(-1, count)))
+                likelihood = semiring.divide(likelihood, scale)
+            before = jnp.where((t > 0) & (t < tile.lengths)[None, None], moved(joint), joint)
+            return semiring.times(before, compiled.apart(lambda same: same)(likelihood)[:, None]), None
+
+        start = jnp.broadcast_to(semiring.from_log(jnp.log(jnp.eye(d)))[..., None], (d, d, count))
+        joint = semiring.scan(advance, start, (step_numbers(tile.obs), tile.obs), tile.lengths)[0]
+        total = semiring.total(joint.reshape(d, -1)).reshape(d, count)
+        ends = semiring.divide(moved(joint), total[None])
+        return Result(by_row=(semiring.to_log(total).T, semiring.to_log(ends).T))
 
 
 def _by_doubling(semiring: Semiring, first: Array, matrices: Array) -> Float[Array, "blocks n d"]:
@@ -110,8 +140,9 @@ def boundaries(
     Underflow is not guarded against here, so the caller must check the result as it would any guess.
     """
     (count, d), semiring = start.shape, job.semiring
-    unguarded = replace(semiring, guarded=False)
-    found = executor.map(Job(_FromEachState(), unguarded), model, Rows(blocks.values, blocks.lengths))
+    verb = _AsOneMatrix() if semiring.termwise and not semiring.guarded else _FromEachState()
+    wide = replace(semiring, dtype=np.dtype(np.float64), guarded=False)
+    found = executor.map(Job(verb, wide), model, Rows(blocks.values, blocks.lengths))
     evidence, ends = (array.reshape(count, -1, *array.shape[1:]) for array in found.by_row)
     pieces = evidence.shape[1]
     is_followed = pad_axes(blocks.lengths.reshape(count, pieces)[:, 1:] > 0, count, pieces)

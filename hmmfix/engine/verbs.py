@@ -178,7 +178,7 @@ def _future(tile: Tile, swept: Swept) -> backward.Future:
 
 
 def _sweep_to_smooth(tile: Tile) -> tuple[Swept, backward.Past, backward.Future]:
-    swept = tile.sweep(keep=lambda step: (step.filtered, step.predicted))
+    swept = tile.sweep(keep=lambda step: (step.filtered, None if tile.semiring.termwise else step.predicted))
     return swept, backward.Past(step_numbers(tile.obs), *swept.kept), _future(tile, swept)
 
 
@@ -272,7 +272,7 @@ class Smooth(Verb):
             swept, (smoothed, first, posterior, _) = _smooth_by_kernel(tile, ratios=self.counts or self.pairs)
         else:
             swept, past, future = _sweep_to_smooth(tile)
-            posterior = backward.smooth_back(tile.chain.moves, past, future)
+            posterior = backward.smooth_back(tile.chain.moves, past, future, self.counts or self.pairs)
             smoothed = tile.batch_first(tile.by_state(posterior.smoothed).astype(tile.dtype))
             first = tile.probabilities(posterior.smoothed[0])
         pairs = (

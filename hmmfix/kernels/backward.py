@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from hmmfix.backend import on_cpu
-from hmmfix.kernels import fused
+from hmmfix.kernels import compiled, fused
 from hmmfix.kernels.folding import fold
 from hmmfix.kernels.moves import Moves
 from hmmfix.kernels.semirings import Scaled, Semiring, einsum, outer_sum
@@ -22,6 +22,8 @@ from hmmfix.kernels.sweep import Chain, Scored, Swept, step_numbers
 _LONGEST_SUM = 2048
 # With more states, a GPU adds up pairs of logarithms a few rows at a time.
 _MOST_AT_ONCE = 64
+# Up to this many states, the CPU adds up pairs term by term sooner than it would lay them out for a product.
+_FEW_TO_PAIR = 12
 
 
 class Past(NamedTuple):
@@ -29,7 +31,7 @@ class Past(NamedTuple):
 
     steps: Int[Array, " T"]
     filtered: Array
-    predicted: Array
+    predicted: Array | None  # None if finding it again is quicker than storing it.
 
 
 class Future(NamedTuple):
@@ -52,22 +54,26 @@ class Posterior(NamedTuple):
     ratio: Array
 
 
-def smooth_back(moves: Moves, past: Past, future: Future) -> Posterior:
+def smooth_back(moves: Moves, past: Past, future: Future, ratios: bool = True) -> Posterior:
     """Smooth the beliefs of a sweep. Those past a sequence's end come out as zeros."""
     semiring = moves.semiring
 
     def retreat(later: Array, step: Past) -> tuple[Array, PyTree]:
         t, filtered, predicted = step
-        ratio = semiring.divide(later, predicted)
+        ratio = semiring.divide(later, moves.forward(t, filtered) if predicted is None else predicted)
         # At the last step of a sequence, nothing later favours any state.
         least = jnp.where(t == future.last_step, semiring.one, semiring.zero).astype(ratio.dtype)
         evidence = jnp.maximum(moves.backward(t, ratio), semiring.spread(least))
         joint = semiring.times(filtered, evidence)
         smoothed = semiring.divide(joint, semiring.spread(semiring.total(joint)))
-        return smoothed, (smoothed, ratio)
+        return smoothed, (smoothed, ratio if ratios else None)
 
     stops = future.stops(semiring, past.steps[-1] + 1) - past.steps[0]
-    smoothed, ratio = semiring.scan(retreat, future.smoothed, past, stops, reverse=True)[1]
+    if semiring.termwise:
+        found = compiled.scan_until(retreat, future.smoothed, past, stops.max(), True, in_place=not ratios)
+    else:
+        found = lax.scan(retreat, future.smoothed, past, reverse=True)
+    smoothed, ratio = found[1]
     return Posterior(past.steps, past.filtered, smoothed, ratio)
 
 
@@ -140,6 +146,15 @@ def pair_posteriors(moves: Moves, posterior: Posterior) -> Float[Array, "T rows 
     return lax.map(lambda step: pairs(moves, *step), steps)
 
 
+def _sums_by_terms(posterior: Posterior) -> Float[Array, "d d rows"]:
+    def add(sums: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+        return sums + step[0][:, None] * step[1][None], None
+
+    _, d, rows = posterior.ratio.shape
+    zeros = jnp.zeros((d, d, rows), posterior.ratio.dtype)
+    return compiled.scan(add, zeros, (posterior.filtered, posterior.ratio))[0]
+
+
 def transition_counts(moves: Moves, posterior: Posterior, weights: Array | None) -> Array:
     """Sum the pair posteriors over time, without storing them.
 
@@ -147,6 +162,8 @@ def transition_counts(moves: Moves, posterior: Posterior, weights: Array | None)
     """
     semiring = moves.semiring
     if isinstance(semiring, Scaled) and moves.matrix is not None:
+        if semiring.termwise and weights is not None and len(moves.matrix) <= _FEW_TO_PAIR:
+            return (_sums_by_terms(posterior) * weights[None, None]).sum(2) * moves.matrix
         filtered, ratio = semiring.arrange(posterior.filtered), semiring.arrange(posterior.ratio)
         if weights is None:
             return einsum("tni,tnj->nij", filtered, ratio) * moves.matrix[None]

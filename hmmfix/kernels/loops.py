@@ -18,7 +18,6 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from hmmfix.kernels import compiled, paths
 from hmmfix.kernels.backward import Future, Posterior
-from hmmfix.kernels.compiled import MOST_NUMBERS
 from hmmfix.kernels.moves import Moves
 from hmmfix.kernels.semirings import MANY_PATHS, LogSum, MaxPlus, Scaled, Semiring, lookup
 from hmmfix.kernels.sparse import sum_of
@@ -37,6 +36,8 @@ from hmmfix.sizes import round_up
 
 # With fewer states than this, many rows fill the vector registers better than the states do.
 _WIDE = 24
+# XLA hands larger sums to a library, and would then not compile the loop whole.
+_MOST_NUMBERS = 4000
 _SCALED_EVERY, _WAITING, _FEW_STATES = 8, 64, 16
 _RUN_BYTES = 192 << 10
 # Smoothed beliefs are normalised once a run, which in float32 must be soon.
@@ -45,14 +46,14 @@ _LONGEST_RUN = {4: 64, 8: 1024}
 
 def suits(rows: int, width: int | None) -> bool:
     """Tell whether a loop can run this many rows of a transition's `step_width`, and would be the faster."""
-    return width is not None and rows * width <= MOST_NUMBERS and (rows < MANY_PATHS or width >= _WIDE)
+    return width is not None and rows * width <= _MOST_NUMBERS and (rows < MANY_PATHS or width >= _WIDE)
 
 
 def most_rows(width: int | None, dtype: np.dtype) -> int | None:
     """Return how many rows a tile should have at most, unless a wide tile with no loop is the faster."""
     if not width or width < _WIDE:
         return None
-    return max(round_up(4 * MOST_NUMBERS // (width * np.dtype(dtype).itemsize) + 1) // 2, 1)
+    return max(round_up(4 * _MOST_NUMBERS // (width * np.dtype(dtype).itemsize) + 1) // 2, 1)
 
 
 def in_runs(beliefs: Array, by_step: PyTree) -> PyTree:

@@ -19,7 +19,6 @@ from jaxtyping import Array, Float, PyTree
 
 from hmmfix.backend import on_cpu
 from hmmfix.kernels import compiled
-from hmmfix.kernels.logarithm import log
 from hmmfix.probabilities import Probabilities
 from hmmfix.sizes import pad_axes
 
@@ -106,7 +105,7 @@ class Semiring(ABC):
     ) -> tuple[C, PyTree]:
         """Do as `lax.scan`. Steps that lie past every row's stop may be skipped, leaving zeros."""
         if self.termwise:
-            return compiled.scan(step, carry, steps, reverse, stops.max())
+            return compiled.scan_until(step, carry, steps, stops.max(), reverse)
         return lax.scan(step, carry, steps, reverse=reverse)
 
     @property
@@ -240,7 +239,7 @@ class Scaled(Semiring):
         return jnp.exp(logs).astype(self.dtype)
 
     def to_log(self, values: Array) -> Array:
-        return log(values)
+        return jnp.log(values)
 
     def to_probability(self, values: Array) -> Array:
         return values
@@ -335,4 +334,4 @@ def log_sum(logs: Array, axis: int) -> Array:
     peak = lax.stop_gradient(jnp.max(logs, axis, keepdims=True))
     empty = peak == -jnp.inf
     total = jnp.sum(jnp.exp(logs - jnp.where(empty, 0, peak)), axis, keepdims=True)
-    return jnp.squeeze(peak + log(jnp.where(empty, 1, total)), axis)
+    return jnp.squeeze(peak + jnp.log(jnp.where(empty, 1, total)), axis)

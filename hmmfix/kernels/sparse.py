@@ -14,7 +14,6 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from hmmfix import memory
-from hmmfix.kernels.logarithm import log
 from hmmfix.kernels.semirings import LogSum, Mixer, Semiring, lookup
 
 Index = Int[np.ndarray, "..."]
@@ -54,7 +53,7 @@ def sum_of(semiring: Semiring, terms: Sequence[Array]) -> Array:
     peak = lax.stop_gradient(functools.reduce(jnp.maximum, terms))
     is_empty = peak == -jnp.inf
     total = functools.reduce(jnp.add, (jnp.exp(term - jnp.where(is_empty, 0, peak)) for term in terms))
-    return peak + log(jnp.where(is_empty, 1, total))
+    return peak + jnp.log(jnp.where(is_empty, 1, total))
 
 
 def indicator(semiring: Semiring, states: Int[Array, " rows"], size: int) -> Array:
