@@ -132,6 +132,12 @@ class Budget:
         for_size = np.clip(np.sqrt(self.problem.windows.size / tuning.LARGE_DATA), 1, tuning.MOST_FOR_SIZE)
         return tuning.SEARCH_WORK * max(1, min(self.states, tuning.MANY_STATES) / 8) * for_size
 
+    @property
+    def _lean_to_variants(self) -> float:
+        """The share by which starts get less work than usual, and variants more."""
+        is_large = self.method == "em" and self.problem.windows.size >= tuning.LARGE_DATA
+        return tuning.LEAN_TO_VARIANTS if is_large and self.states > 2 else 0
+
     @cached_property
     def num_starts(self) -> int:
         if self.settings.starts or not self.searches:
@@ -139,6 +145,7 @@ class Budget:
         if self.method == "stepwise":
             return int(np.clip(tuning.SEARCH_WORK / self._cost(self.problem.windows), 1, 4))
         affordable = self.search_work / (tuning.PASSES_A_START * self._cost(self.first_objective.windows))
+        affordable *= 1 - self._lean_to_variants
         return int(np.clip(affordable, 4, 64 if self.method == "em" and self.states > 3 else 32))
 
     @cached_property
@@ -166,7 +173,8 @@ class Budget:
         can_vary = self.searches and self.problem.base.dynamics.is_exchangeable
         # Two states have no split to try, and a variant would forget the slopes of the transitions.
         can_vary &= self.states > 2 or not self.problem.base.dynamics.regressors.width
-        return int(self.search_work / 3 / self._cost(exact.windows)) if can_vary else 0
+        work = self.search_work / 3 * (1 if exact is self.whole else 1 + self._lean_to_variants)
+        return int(work / self._cost(exact.windows)) if can_vary else 0
 
     @property
     def polish_passes(self) -> int:

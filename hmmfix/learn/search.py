@@ -76,7 +76,8 @@ def _agree(run: Run, share: float) -> bool:
 
 def split_and_merge(run: Run, phase: str, exact: Exact, passes: int, generations: int) -> None:
     """Race variants of the best candidate, for as long as each generation betters the one before."""
-    count = min(2 * passes // tuning.PASSES_A_START, tuning.MOST_VARIANTS)
+    most = max(tuning.MOST_VARIANTS, tuning.MERGES_TRIED * exact.problem.num_states)
+    count = min(2 * passes // tuning.PASSES_A_START, most)
     for generation in range(1, generations + 1) if count >= 4 else ():
         for _, rng in run.steps(phase, 1):
             if _agree(run, tuning.SHARE_FOR_NO_VARIANTS) or not _is_worth_varying(run, generation):
@@ -167,14 +168,13 @@ def _likeliest_moves(traits: np.ndarray, visits: np.ndarray, rng: np.random.Gene
     )
     first, second = np.triu_indices(d, 1)
     cheapest = np.argsort(costs[first, second], kind="stable")[: tuning.MERGES_TRIED]
-    ranked = []
-    for rank, (kept, freed) in enumerate(
-        zip(first[cheapest].tolist(), second[cheapest].tolist(), strict=True)
-    ):
-        for split in set(range(d)) - {freed}:
-            odds = np.log(visits[split] + 1) - 2 * rank - 2 * (split == kept) + rng.gumbel()
-            ranked.append((-odds, (kept, freed, split)))
-    return [move for _, move in sorted(ranked)]
+    merges, ranked = list(zip(first[cheapest].tolist(), second[cheapest].tolist(), strict=True)), []
+    # Which state is split matters more than which are merged, so each is split once before any is twice.
+    for split in range(d):
+        odds = np.log(visits[split] + 1) - np.arange(len(merges)) / 2 + rng.gumbel(size=len(merges))
+        possible = [at for at in np.argsort(-odds) if merges[at][1] != split]
+        ranked += [(turn, -odds[at], (*merges[at], split)) for turn, at in enumerate(possible)]
+    return [move for *_, move in sorted(ranked)]
 
 
 def _pushed_apart(

@@ -7,6 +7,7 @@ import hmmfix as hf
 from hmmfix.learn.budget import Budget
 from hmmfix.learn.problem import Problem
 from hmmfix.learn.repeats import distinct_rows
+from hmmfix.learn.search import _likeliest_moves
 from hmmfix.learn.settings import Settings
 from tests import reference
 
@@ -55,3 +56,11 @@ def test_the_status_says_when_no_two_starts_agree():
     agreed, apart = hf.fit(x, 2), hf.fit(x, 7, emission="gaussian-tied", starts=2)
     assert agreed.status == "converged" and agreed.starts_agreed > 1
     assert (apart.status, apart.converged, apart.starts_agreed) == ("starts disagreed", True, 1)
+
+
+def test_variants_split_every_state_before_any_twice():
+    rng, visits = np.random.default_rng(0), np.array([1e6, 1e5, 1e4, 1e3, 100, 10, 1])
+    moves = _likeliest_moves(rng.random((7, 3)), visits, rng)
+    splittable = {split for _, _, split in moves}
+    assert len(splittable) >= 6 and {split for _, _, split in moves[: len(splittable)]} == splittable
+    assert len(set(moves)) == 18 and all(freed != split for _, freed, split in moves)
