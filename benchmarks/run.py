@@ -12,6 +12,7 @@ import logging
 import multiprocessing
 import os
 import statistics
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from hmmfix.backend import on_cpu
 
 CHECKED_STEPS = 20_000
 PEER_SECONDS = 0.1
+FAR_BEHIND = 3
 # Mean absolute difference over mean size.
 TOLERANCE = {"hmmlearn": 1e-4, "dynamax": 2e-3, "dynamax parallel": 2e-3}
 PATH_TOLERANCE = 1e-5
@@ -46,22 +48,43 @@ def in_float64(verb, case):
         return np.asarray(pick(call()))
 
 
-def check_agreement(verb, case):
-    """Compare with each peer on the first steps of the data. Return each one's time, and who disagrees."""
-    call, pick = contenders.ours(verb, case)
-    found, seconds, dissenters = pick(call()), {}, []
-    for name, peer in contenders.PEERS.items():
-        # On a GPU the parallel scan takes long to compile, and two other peers are enough.
-        if (on_cpu() or name != "dynamax parallel") and (contender := peer(verb, case)):
-            expected = contender[1](contender[0]())
-            seconds[name] = measure.once(contender[0])
-            tolerance = PATH_TOLERANCE if verb == "viterbi" else TOLERANCE[name]
-            if not agrees(found, expected, tolerance) and (
-                name == "hmmlearn" or not agrees(found, in_float64(verb, case), tolerance)
-            ):
-                dissenters.append(name)
-    # dynamax floors tiny probabilities, so where hmmlearn has a say, its float64 decides.
-    return seconds, [] if "hmmlearn" in seconds and "hmmlearn" not in dissenters else dissenters
+class Cell:
+    """A verb on some data. Each contender compiles once for each size, to be both checked and timed."""
+
+    def __init__(self, verb, case):
+        self.verb, self.case, self._compiled = verb, case, {}
+
+    def contender(self, name, part):
+        """Return the call, the function that picks what is compared, and the cost of the first call."""
+        if (key := (name, part.steps)) not in self._compiled:
+            found = (contenders.PEERS | {"hmmfix": contenders.ours})[name](self.verb, part)
+            self._compiled[key] = found and (*found, measure.first_call(found[0]))
+        return self._compiled[key]
+
+    def check(self, first):
+        """Compare with each peer. Return each one's seconds a step, and who disagrees."""
+        verb, case, seconds, dissenters = self.verb, self.case, {}, []
+        # hmmlearn and the parallel scan get only the first steps. Where those give the same answer as all
+        # the data, or neither takes part, the very calls that are timed are checked.
+        is_by_sequence = len(case.sequences) > 1 and len(first.sequences[0]) == len(case.sequences[0])
+        is_whole = on_cpu() and (verb == "gradient" or (is_by_sequence and verb != "em_step"))
+        checked = case if is_whole else first
+        call, pick, _ = self.contender("hmmfix", checked)
+        found = pick(call())
+        for name in contenders.PEERS:
+            part = checked if name == "dynamax" else first
+            # On a GPU the parallel scan takes long to compile, and two other peers are enough.
+            if (on_cpu() or name != "dynamax parallel") and (peer := self.contender(name, part)):
+                start = time.perf_counter()
+                result = jax.block_until_ready(peer[0]())
+                seconds[name] = (time.perf_counter() - start) / part.steps
+                tolerance = PATH_TOLERANCE if verb == "viterbi" else TOLERANCE[name]
+                if not agrees(found, peer[1](result), tolerance) and (
+                    name == "hmmlearn" or not agrees(found, in_float64(verb, part), tolerance)
+                ):
+                    dissenters.append(name)
+        # dynamax floors tiny probabilities, so where hmmlearn has a say, its float64 decides.
+        return seconds, [] if "hmmlearn" in seconds and "hmmlearn" not in dissenters else dissenters
 
 
 def work(verb, case):
@@ -77,21 +100,23 @@ def work(verb, case):
 def prepare(shape, family, verb):
     """Check a cell and compile its contenders. Return the function that times it."""
     case = cases.build(shape, family)
-    checked = case.first(
-        max(CHECKED_STEPS * 64 // max(shape.states, 64), 2048 if shape.states < 1000 else 64)
-    )
-    probes, dissenters = check_agreement(verb, checked)
-    calls = {"hmmfix": (contenders.ours(verb, case)[0], 1)}
-    for name, peer in contenders.PEERS.items():
-        # What could take minutes, and grows in proportion, is timed on a part and scaled.
+    first = case.first(max(CHECKED_STEPS * 64 // max(shape.states, 64), 2048 if shape.states < 1000 else 64))
+    racing = Cell(verb, case)
+    probes, dissenters = racing.check(first)
+
+    def timed_part(name):
+        """What could take minutes, and grows in proportion, is timed on a part and scaled."""
         if name == "hmmlearn" or (name == "dynamax parallel" and on_cpu()):
+            if name not in probes or (name != "hmmlearn" and probes[name] > FAR_BEHIND * probes["dynamax"]):
+                return first  # Another size would take seconds to compile, and could not win.
             budget = PEER_SECONDS if on_cpu() else PEER_SECONDS / 10
-            part = case.first(int(checked.steps * max(budget / probes.get(name, 1), 1)))
-        else:
-            part = case.first(4096) if name == "dynamax" and shape.sequences == 1 and not on_cpu() else case
-        if contender := peer(verb, part):
-            calls[name] = (contender[0], case.steps / part.steps)
-    firsts = {name: measure.first_call(call) for name, (call, _) in calls.items()}
+            return case.first(max(int(budget / probes[name]), first.steps))
+        return case.first(4096) if name == "dynamax" and shape.sequences == 1 and not on_cpu() else case
+
+    calls, firsts = {}, {}
+    for name in ("hmmfix", *contenders.PEERS):
+        if contender := racing.contender(name, part := timed_part(name)):
+            calls[name], firsts[name] = (contender[0], case.steps / part.steps), contender[2]
 
     def time_cell():
         label = f"{shape.name} d={shape.states} {shape.sequences}x{shape.steps} {family} {verb}"

@@ -1,6 +1,11 @@
-"""Check that time and memory grow linearly: each verb at the usual size, and with ten times B or T."""
+"""Check that time and memory grow only as the job needs: each verb at a size, and at ten times that.
 
-import subprocess
+python benchmarks/scaling.py [sequences] [steps] [columns] [covariates]
+"""
+
+import ctypes
+import ctypes.util
+import gc
 import sys
 
 import measure
@@ -8,31 +13,67 @@ import numpy as np
 
 import hmmfix as hf
 
-SIZES = {"B": [(1024, 1024), (10_240, 1024)], "T": [(1, 10**6), (1, 10**7)]}
 STATES = 16
+VERBS = ("log_likelihood", "filter", "smooth", "viterbi", "em_step")
+_LIBC = ctypes.CDLL(ctypes.util.find_library("c"))
 
 
-def run(verb, sequences, steps):
+def symbols(rng, sequences, steps):
+    obs = rng.integers(STATES, size=(sequences, steps), dtype=np.int32)
+    return rng.dirichlet(np.ones(STATES), STATES), obs, {}
+
+
+def columns(rng, count):
+    emission = hf.Gaussian(rng.normal(0, 0.3, (STATES, count)), np.ones((STATES, count)))
+    return emission, rng.standard_normal((256, 1024, count), np.float32), {}
+
+
+def covariates(rng, count):
+    emission = hf.GaussianRegression(
+        rng.normal(size=STATES), rng.normal(0, 0.1, (STATES, count)), np.ones(STATES)
+    )
+    obs, given = (rng.standard_normal((256, 1024, *shape), np.float32) for shape in ([], [count]))
+    return emission, obs, {"covariates": given}
+
+
+AXES = {
+    "sequences": lambda rng, factor: symbols(rng, 1024 * factor, 1024),
+    "steps": lambda rng, factor: symbols(rng, 1, 10**6 * factor),
+    "columns": lambda rng, factor: columns(rng, 3 * factor),
+    "covariates": lambda rng, factor: covariates(rng, 3 * factor),
+}
+
+
+def cost(verb, axis, factor):
+    """Return a repeated call's seconds, and by how many bytes it makes the process grow."""
     rng = np.random.default_rng(0)
-    model = hf.HMM(*(rng.dirichlet(np.ones(STATES), rows) for rows in (None, STATES, STATES)))
-    obs = rng.integers(STATES, size=(int(sequences), int(steps)), dtype=np.int32)
-    found = measure.timing(lambda: getattr(hf, verb)(model, obs))
-    print(found.seconds, found.peak_bytes)
+    emission, obs, options = AXES[axis](rng, factor)
+    model = hf.HMM(*(rng.dirichlet(np.ones(STATES), rows) for rows in (None, STATES)), emission)
+
+    def call():
+        return getattr(hf, verb)(model, obs, **options)
+
+    measure.once(call)
+    # Memory that an earlier call has freed would hide what this one takes.
+    gc.collect()
+    getattr(_LIBC, "malloc_trim", lambda _: None)(0)
+    seconds, growth = measure.first_call(call)
+    return min(seconds, *(measure.once(call) for _ in range(2 if seconds > 0.1 else 8))), growth
 
 
-def main():
-    for verb in ("log_likelihood", "filter", "smooth", "viterbi", "em_step"):
-        for axis, sizes in SIZES.items():
-            # A new process for each, so that memory is not hidden by what an earlier call freed.
-            commands = ([sys.executable, __file__, verb, *map(str, size)] for size in sizes)
-            small, large = (
-                list(map(float, subprocess.check_output(command).split())) for command in commands
-            )
-            print(
-                f"{verb:15} 10 x {axis}: {large[0] / small[0]:4.1f} x the time; "
-                f"{small[1] / 1e6:.0f} MB, then {large[1] / 1e6:.0f} MB"
-            )
+def main(axes):
+    print(f"| | {' | '.join(f'10 x {axis}: time | memory, MB' for axis in axes)} |")
+    print("|---|" + "--:|" * 2 * len(axes))
+    for verb in VERBS:
+        cells = []
+        for axis in axes:
+            (before, held), (after, holds) = (cost(verb, axis, factor) for factor in (1, 10))
+            cells += [
+                f"{after / before:.1f}x of {before * 1e3:.0f} ms",
+                f"{held / 1e6:.0f} to {holds / 1e6:.0f}",
+            ]
+        print(f"| `{verb}` | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    run(*sys.argv[1:]) if sys.argv[1:] else main()
+    main(sys.argv[1:] or list(AXES))

@@ -173,9 +173,10 @@ class Mixture(Law):
 
 
 def _log_sum(logs: np.ndarray) -> np.ndarray:
-    peak = np.nan_to_num(logs.max(-1), neginf=0)
+    logs = np.ascontiguousarray(np.moveaxis(logs, -1, 0))  # NumPy is slow to reduce along a short last axis.
+    peak = np.nan_to_num(logs.max(0), neginf=0)
     with np.errstate(divide="ignore"):
-        return peak + np.log(np.exp(logs - peak[..., None]).sum(-1))
+        return peak + np.log(np.exp(logs - peak).sum(0))
 
 
 class FromCdf(Law):
