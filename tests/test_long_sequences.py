@@ -88,6 +88,46 @@ def test_transfer_matrices_give_the_references_results(strategies, initial, tran
     assert not smoothed.smoothed[1, 10_240:].any() and not smoothed.smoothed[2].any()
 
 
+@pytest.mark.parametrize("outlier", [False, True])
+def test_float32_blocks_of_a_slow_chain_do_not_drift(strategies, outlier):
+    """Each step favours one state by a hair, so in float32 alone the same rounding error would pile up."""
+    transition = np.array([[1 - 3e-7, 1e-7, 2e-7], [1e-7, 1 - 2e-7, 1e-7], [3e-7, 1e-7, 1 - 4e-7]])
+    initial, emission = np.array([0.2, 0.5, 0.3]), np.array([[0.3], [0.300004], [0.299993]])
+    emission = np.hstack([emission, 1 - emission, [[1e-60], [2e-60], [3e-60]]])
+    obs = np.zeros(30_000, int)
+    obs[20_000] = 2 * outlier
+    found = hf.smooth(hf.HMM(initial, transition, emission), obs)
+    assert strategies == ["transfer"] * (1 + outlier)  # Float32 cannot vouch for the outlier.
+    expected = ref.forward_backward(initial, transition, ref.symbol_logs(emission, obs))
+    ref.assert_log_likelihood(found.log_likelihood, expected.log_likelihood, len(obs))
+    np.testing.assert_allclose(found.smoothed, expected.smoothed, rtol=0, atol=2e-5)
+
+
+class _WithLibraryCalls(hf.Emission):
+    """A Laplace law that is scored by operations which XLA cannot put in a compiled loop."""
+
+    def __init__(self, centres):
+        self.centres = jax.numpy.asarray(centres)
+
+    @property
+    def num_states(self):
+        return len(self.centres)
+
+    def log_prob(self, x):
+        gaps = x[:, None] - self.centres[None]
+        inverse = jax.numpy.linalg.inv(jax.numpy.diag(1 + 0 * self.centres))
+        return -jax.numpy.sort(jax.numpy.stack([gaps, -gaps]), 0)[1] @ inverse - np.log(2)
+
+
+def test_a_family_that_calls_libraries_runs_in_a_compiled_scan():
+    rng, centres = np.random.default_rng(6), np.array([-1.0, 0, 2])
+    initial, transition, _ = ref.random_parameters(rng, "dense", 3, 4)
+    obs = rng.normal(size=(64, 200))
+    found = hf.smooth(hf.HMM(initial, transition, _WithLibraryCalls(centres)), obs)
+    expected = ref.forward_backward(initial, transition, -abs(obs[5, :, None] - centres) - np.log(2))
+    ref.assert_probabilities(found.smoothed[5], expected.smoothed)
+
+
 def test_blocks_of_a_padded_batch_stay_within_their_own_sequence():
     rng = np.random.default_rng(2)
     initial, transition, emission = ref.random_parameters(rng, "dense", 3, 4)

@@ -20,9 +20,6 @@ class TileFunction(Hashable, Protocol):
     It may define `effort(parameters)`, to ask for less than the full `compiling.Effort`.
     """
 
-    @property
-    def has_totals(self) -> bool: ...
-
     def __call__(self, parameters: PyTree, rows: Rows, /) -> Result: ...
 
 

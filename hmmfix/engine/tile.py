@@ -257,7 +257,10 @@ class Tile:
         """Turn steps in the semiring's layout into `[n, T, d]`, by a bare transpose, which is the fastest."""
         if not self.semiring.rows_last:
             return steps.swapaxes(0, 1)
-        return compiled.apart(jnp.transpose)(lax.collapse(steps, 0, 2)).reshape(-1, *steps.shape[:2])
+        matrix = lax.collapse(steps, 0, 2)
+        if on_cpu():  # There, barriers would cost a second pass.
+            return compiled.apart(jnp.transpose)(matrix).reshape(-1, *steps.shape[:2])
+        return lax.optimization_barrier(lax.optimization_barrier(matrix).T).reshape(-1, *steps.shape[:2])
 
     def time_first(self, values: Array) -> Array:
         """Undo `batch_first`."""
@@ -279,10 +282,6 @@ class Job(NamedTuple):
     semiring: Semiring
     edges: bool = False
     outputs: bool = True
-
-    @property
-    def has_totals(self) -> bool:
-        return self.verb.has_totals
 
     def effort(self, model: HMM) -> Effort:
         return Effort.SOME if model.dynamics.regressors.width else Effort.FULL

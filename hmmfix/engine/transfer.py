@@ -71,8 +71,9 @@ class _AsOneMatrix(_FromEachState):
             if isinstance(semiring, Scaled):
                 scale = semiring.spread(semiring.total(joint.reshape(-1, count)))
                 likelihood = semiring.divide(likelihood, scale)
+            likelihood = compiled.apart(lambda same: same)(likelihood)  # Once, and not for each start.
             before = jnp.where((t > 0) & (t < tile.lengths)[None, None], moved(joint), joint)
-            return semiring.times(before, compiled.apart(lambda same: same)(likelihood)[:, None]), None
+            return semiring.times(before, likelihood[:, None]), None
 
         start = jnp.broadcast_to(semiring.from_log(jnp.log(jnp.eye(d)))[..., None], (d, d, count))
         joint = semiring.scan(advance, start, (step_numbers(tile.obs), tile.obs), tile.lengths)[0]

@@ -69,7 +69,6 @@ class EStep:
     verb: Verb
     semiring: Scaled
     compile_effort: Effort
-    has_totals = True
 
     def effort(self, parameters: object) -> Effort:
         return self.compile_effort
@@ -294,7 +293,6 @@ class LayeredLoss:
     space: Space
     layers: int
     dtype: np.dtype
-    has_totals = True
 
     def nats(self, theta: Array, rows: Rows) -> tuple[Array, tuple[Array, Array]]:
         model = part.at_precision(self.space.model(theta), self.dtype)

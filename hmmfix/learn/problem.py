@@ -487,8 +487,6 @@ _statistics_of = jax.jit(_shapes_of_statistics, static_argnums=0)
 class _Inspect:
     """Find the windows with a value outside the support, and count each window's observations."""
 
-    has_totals = False
-
     def effort(self, parameters: object) -> Effort:
         return Effort.SOME
 

@@ -185,7 +185,6 @@ class _Pooled:
     """The E-step of a single state, which needs no recursion."""
 
     columns: int
-    has_totals = True
 
     def effort(self, parameters: object) -> Effort:
         return Effort.SOME
