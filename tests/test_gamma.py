@@ -1,5 +1,8 @@
 """Gamma emissions against SciPy."""
 
+from decimal import Decimal
+
+import jax
 import numpy as np
 import pytest
 from scipy import stats
@@ -14,6 +17,16 @@ def test_samples_follow_the_law_and_the_m_step_is_scipys_estimate(shape):
     assert stats.kstest(x, stats.gamma(shape, scale=100).cdf).pvalue > 0.01
     fitted, (expected, _, scale) = hf.em_step(model, x).model.emission, stats.gamma.fit(x, floc=0)
     np.testing.assert_allclose([fitted.shapes[0], fitted.rates[0]], [expected, 1 / scale], rtol=1e-5)
+
+
+def test_nothing_cancels_at_a_large_shape():
+    shape, mean = 2.0**33, 2.0**40
+    x = mean * (1 + np.array([0, 1e-5, -3e-5, 0.124, -0.124, 0.126, -0.9, 5]))
+    with jax.enable_x64(True):
+        found = np.asarray(hf.Gamma([shape], [shape / mean]).log_prob(jax.numpy.asarray(x)))[:, 0]
+    ratios = [Decimal(each) / Decimal(mean) for each in x]
+    expected = [float(Decimal(shape - 1) * ratio.ln() - Decimal(shape) * (ratio - 1)) for ratio in ratios]
+    np.testing.assert_allclose(found - found[0], expected, rtol=1e-11)
 
 
 @pytest.mark.slow

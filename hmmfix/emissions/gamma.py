@@ -1,5 +1,6 @@
 """Positive reals, such as durations and step lengths."""
 
+import functools
 from typing import Any, Self
 
 import jax
@@ -20,6 +21,7 @@ from hmmfix.part import Estimate, Limits
 
 # At this shape the deviation is a hundred-thousandth of the mean: the state has shrunk onto one value.
 _LARGEST_SHAPE = 1e10
+_NEAR = 1 / 8  # Under this, 16 terms of the series for log(1 + u) - u reach the last digits.
 
 
 class Gamma(Univariate):
@@ -34,14 +36,17 @@ class Gamma(Univariate):
         super().__init__(shapes=shapes, rates=rates)
 
     def log_prob(self, x: Array) -> Float[Array, "n d"]:
-        shapes, rates = (array[None] for array in self.widened())
-        x = x.astype(rates.dtype)[:, None]
-        # In terms of x / mean, nothing cancels at a large shape.
-        ratio, log_x = x * (rates / shapes), jnp.log(x)
-        of_tiny = log_x + jnp.log(rates / shapes)
-        log_ratio = jnp.where(ratio > 1e-30, jnp.log(jnp.maximum(ratio, 1e-30)), of_tiny)
+        shapes, rates = (array[:, None] for array in self.widened())
+        x = x.astype(rates.dtype)[None]
+        # In terms of x / mean, little cancels at a large shape. Near the mean, a series takes out the rest.
+        excess, log_x = x * (rates / shapes) - 1, jnp.log(x)
+        small = excess.clip(-_NEAR, _NEAR)
+        near = -(small**2) * functools.reduce(
+            lambda total, k: 1 / k - total * small, range(17, 1, -1), 0 * small
+        )
+        shortfall = jnp.where(abs(excess) < _NEAR, near, log_x + jnp.log(rates / shapes) - excess)
         log_peak = jnp.log(shapes) / 2 - stirling.HALF_LOG_2PI - stirling.error(shapes)
-        return log_peak - log_x + shapes * (log_ratio - (ratio - 1))
+        return (log_peak - log_x + shapes * shortfall).T
 
     def sample(self, key: Array, states: Int[Array, "..."]) -> Array:
         shapes, rates = self.widened()
