@@ -156,7 +156,6 @@ def chromatin_fit(folder: str, states: int, seed: int) -> str:
 def many_small_fits(name: str) -> list[Any]:
     """Fit a model to each of 20 classes of short recordings. Return the seconds and the log-likelihoods."""
     from hmmlearn.hmm import GaussianHMM
-    from threadpoolctl import threadpool_limits
 
     import hmmfix as hf
     from hmmfix.sklearn import HMMClassifier
@@ -178,11 +177,8 @@ def many_small_fits(name: str) -> list[Any]:
         labels = np.repeat(np.arange(20), list(map(len, classes)))
         fitted = HMMClassifier(5).fit([each for members in classes for each in members], labels)
         totals = [fit.log_likelihood for fit in fitted.results_]
-    elif name == "hf.fit":
-        totals = [hf.fit(members, 5).log_likelihood for members in classes]
     else:
-        with threadpool_limits(None if name == "hmmlearn" else 1):  # Threads can slow its small products.
-            totals = list(map(best_of_three, classes))
+        totals = [best_of_three(c) if name == "hmmlearn" else hf.fit(c, 5).log_likelihood for c in classes]
     return [time.perf_counter() - began, totals]
 
 
@@ -276,9 +272,8 @@ def chromatin(options: argparse.Namespace) -> None:
 
 
 def many(_: argparse.Namespace) -> None:
-    names = ("hmmlearn", "hmmlearn on one thread", "HMMClassifier", "hf.fit")
     found = {}
-    for name in names:
+    for name in ("hmmlearn", "HMMClassifier", "hf.fit"):
         seconds, found[name] = in_new_process(many_small_fits, name)
         gains = np.subtract(found[name], found["hmmlearn"])
         over = f"{gains.min():+.2f} to {gains.max():+.2f} nats over hmmlearn"
