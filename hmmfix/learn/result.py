@@ -143,7 +143,7 @@ def conclude(run: Run, exact: Exact, method: str) -> Fit:
     layered_model, gap = None, None
     if layered is not None:
         layered_model = problem.finish(layered.theta[0], layered.statistics[0])
-        gap = log_likelihood - engine.total_log_likelihood(layered_model, problem.batch)
+        gap = log_likelihood - _score(exact, layered_model)
     return Fit(
         model=model,
         log_likelihood=log_likelihood,
