@@ -111,7 +111,8 @@ def _variants(exact: Exact, best: Candidates, count: int, rng: np.random.Generat
         if is_sufficient
         else _by_state(model.emission, d)
     )
-    moves = _likeliest_moves(traits, visits, rng)[: count - 1]
+    # Few states have few moves, which are then tried again with other noise.
+    moves = (_likeliest_moves(traits, visits, rng) * count)[: count - 1]
     shares = [np.eye(d), *(_shares(d, *move) for move in moves)]
 
     if is_sufficient:
