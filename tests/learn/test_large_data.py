@@ -30,8 +30,9 @@ def test_distinct_rows_rebuild_the_data_or_are_not_used():
 
 
 @pytest.mark.slow
-def test_a_step_on_the_distinct_rows_is_a_step_of_em():
-    x = bins(20_000)
+@pytest.mark.parametrize("steps", [20_000, 40_000], ids=["brief", "by compiled scans"])
+def test_a_step_on_the_distinct_rows_is_a_step_of_em(steps):
+    x = bins(steps)
     assert Problem(x, None, Settings(2, start=MARKS)).distinct_rows is not None
     fit = hf.fit(x, 2, start=MARKS)
     probs = np.asarray(fit.model.emission.probs, float)
