@@ -107,7 +107,10 @@ class Budget:
             return self.whole
         affordable = self.search_work * windows.size / (tuning.PASSES_A_SEARCH * self._cost(windows))
         least = max(tuning.SEARCH_STEPS_A_PARAMETER * self.problem.num_parameters, tuning.LEAST_SEARCH_STEPS)
-        exact = self._on(windows.telling_subset(int(max(affordable, least))))
+        steps, tile = int(max(affordable, least)), self.whole.tile_size * windows.length
+        if self.whole.semiring.termwise:  # A tile costs the same however few of its rows are filled.
+            steps = max(round(steps / tile), 1) * tile
+        exact = self._on(windows.telling_subset(steps))
         # Float32 is enough to rank starts, and a long search repays its second program.
         is_race = windows.size >= tuning.LARGE_DATA and exact is not self.whole and self.settings.polish
         is_safe = self._is_long_lookup and self.problem.forgets
