@@ -175,7 +175,7 @@ def _unknown_at_end(answer: engine.Answer) -> engine.Answer:
 
         return result._replace(by_step=jax.tree.map(blank, result.by_step))
 
-    return answer._replace(results=list(map(blanked, answer.results, answer.batch.groups)))
+    return answer._replace(results=list(map(blanked, answer.results, answer.batch.groups, strict=True)))
 
 
 def _num_symbols(call: str, model: HMM) -> int:
@@ -207,7 +207,7 @@ def _predicted_symbols(verb: Verb, model: HMM, batch: Batch, keep: Callable[[Any
         return result._replace(by_step=keep(xp.where(is_inside, probs, 0).astype(model.dtype)))
 
     if emission.regressors.width:
-        answer = answer._replace(results=list(map(mixed, answer.results, batch.groups)))
+        answer = answer._replace(results=list(map(mixed, answer.results, batch.groups, strict=True)))
     is_open = emission.regressors.covariates or model.dynamics.regressors.width
     return (_unknown_at_end(answer) if is_open else answer).by_step
 

@@ -37,7 +37,7 @@ def _interpret(build, arrays, shapes, grid):
     # Arrays cross as bytes, since a callback would narrow float64.
     def run(*given):
         inputs = [np.array(data).view(like.dtype) for data, like in zip(given, arrays, strict=True)]
-        outputs = list(map(_unwritten, shapes, build.outputs))
+        outputs = list(map(_unwritten, shapes, build.outputs, strict=True))
         with _ONE_AT_A_TIME, np.errstate(all="ignore"):
             _arrays[:] = inputs + outputs
             build.kernel()[(grid,)](*map(_Buffer, _arrays), **dict(build.constants))
@@ -48,7 +48,7 @@ def _interpret(build, arrays, shapes, grid):
         jax.ShapeDtypeStruct((*s, dtype.itemsize), np.uint8) for s, dtype in zip(shapes, dtypes, strict=True)
     ]
     found = jax.pure_callback(run, like, *(lax.bitcast_convert_type(array, np.uint8) for array in arrays))
-    return list(map(lax.bitcast_convert_type, found, dtypes))
+    return list(map(lax.bitcast_convert_type, found, dtypes, strict=True))
 
 
 def _eleven_bits(values, rounding=0):

@@ -139,7 +139,7 @@ def _run(
         return result.by_step
 
     terminals = [None] * len(guesses) if terminal is None else inputs.by_group(terminal, batch)
-    solved = map(solve_group, batch.groups, guesses, terminals)
+    solved = map(solve_group, batch.groups, guesses, terminals, strict=True)
     return jax.tree.map(lambda *parts: batch.per_step(parts), *solved)
 
 

@@ -181,7 +181,7 @@ class Gaussian(Emission):
 
     def laws(self, steps: np.ndarray) -> list[Law]:
         means, variances = self.moments()
-        return list(map(Normal, means.T, np.sqrt(variances).T))
+        return list(map(Normal, means.T, np.sqrt(variances).T, strict=True))
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         means, spread = self._means.on_host(), self._covariances.on_host()

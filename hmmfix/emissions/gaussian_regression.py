@@ -99,7 +99,9 @@ class GaussianRegression(Regression):
 
     def laws(self, steps: np.ndarray) -> list[Law]:
         means = self._predictor_on_host(steps).reshape(len(steps), self.num_states, -1)
-        return list(map(Normal, np.moveaxis(means, -1, 0), np.sqrt(self._noise().moments()[1]).T))
+        return list(
+            map(Normal, np.moveaxis(means, -1, 0), np.sqrt(self._noise().moments()[1]).T, strict=True)
+        )
 
     def sample_given(self, key: Array, states: Int[Array, " n"], regressors: Array) -> Array:
         means = self._means(regressors)[states, :, jnp.arange(len(states))]

@@ -103,7 +103,7 @@ def run(verb: Verb, model: HMM, batch: Batch, **inputs: Sequence[PyTree]) -> Ans
         require(steps * width * model.dtype.itemsize, f"{verb.name} ({steps:,} x {width:,})", advice)
     if other := model.dynamics.stand_in(model, batch, verb, inputs):
         found = run(verb, other.model, other.batch, **other.inputs).results
-        return Answer(batch, list(map(other.lift, found, batch.groups)), model.dtype)
+        return Answer(batch, list(map(other.lift, found, batch.groups, strict=True)), model.dtype)
     bare, results, ready = model.without_labels(), [], None
     for number, group in enumerate(batch.groups):
         rows = Rows(group.values, group.lengths, **{name: parts[number] for name, parts in inputs.items()})

@@ -211,7 +211,7 @@ def _batch(axis: PyTree, operands: Sequence[Array], axes: Sequence[int | None], 
         )
 
     (fixed, *others), (fixed_axes, *other_axes) = rule.split(operands), rule.split(axes)
-    moving, like = (list(map(in_front, *pair)) for pair in zip(others, other_axes, strict=True))
+    moving, like = (list(map(in_front, *pair, strict=True)) for pair in zip(others, other_axes, strict=True))
     push, pull = (jax.vmap(each, (fixed_axes, 0)) for each in (rule.push, rule.pull))
     return _bind(_Rule(push, pull, rule.num_fixed, rule.num_moving), fixed, moving, like), [0] * len(like)
 

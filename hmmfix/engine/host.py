@@ -101,7 +101,7 @@ def _run_in_tiles(program: Program, tasks: list[tuple[list[AnyArray], list[AnyAr
                 target[start : start + size] = output
         return totals
 
-    wholes = [list(map(allocate, program.outputs, program.extents)) for _ in tasks]
+    wholes = [list(map(allocate, program.outputs, program.extents, strict=True)) for _ in tasks]
     tiles = [(task, start) for task in range(len(tasks)) for start in range(0, count, size)]
     backend.claim()  # A forked process would wait for ever on the pool.
     # Totals are added here, in order, so that they do not depend on which thread finishes first.

@@ -149,7 +149,7 @@ def _call(
     return jax_triton.triton_call(
         *arrays,
         kernel=build.kernel(),
-        out_type=list(map(jax.ShapeDtypeStruct, shapes, build.outputs)),
+        out_type=list(map(jax.ShapeDtypeStruct, shapes, build.outputs, strict=True)),
         grid=grid,
         name=build.name,
         num_warps=build.warps,

@@ -99,7 +99,7 @@ def test_an_interrupted_fit_resumes_to_the_same_end(tmp_path):
     assert fit(checkpoint=path, progress=interrupt).status == "interrupted"
     resumed, straight = fit(checkpoint=path, progress=interrupt), fit()
     assert resumed.history == straight.history
-    assert all(map(np.array_equal, *map(jax.tree.leaves, (resumed.model, straight.model))))
+    assert all(map(np.array_equal, *map(jax.tree.leaves, (resumed.model, straight.model)), strict=True))
     best = max(record.validation_log_likelihood for record in straight.history)
     assert hf.log_likelihood(straight.model, babble(50, 1)) == pytest.approx(best)
     with pytest.raises(ValueError, match="other data or with other settings"):

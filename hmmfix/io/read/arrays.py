@@ -73,7 +73,9 @@ def read_list(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Datase
             name, found, "numbers" if kind == "auto" else kind, reading, place, doubt, if_header
         )
 
-    columns = tuple(map(column, range(width), _column_names(width), for_each_column(kinds, width, source)))
+    columns = tuple(
+        map(column, range(width), _column_names(width), for_each_column(kinds, width, source), strict=True)
+    )
     # Asked last, since no answer would help if a line of several words is a header.
     if reading.lines is None and not reading.vectors and len(counts) > 1 and counts.max() > 1:
         raise ValueError(
@@ -129,6 +131,8 @@ def read_npy(source: Source, reading: Reading, kinds: Sequence[Kind]) -> Dataset
         return cells.column(name, pa.array(values), kind, reading, lambda row: f"{source.name}, entry {row}")
 
     width = array.shape[1]
-    columns = tuple(map(column, array.T, _column_names(width), for_each_column(kinds, width, source)))
+    columns = tuple(
+        map(column, array.T, _column_names(width), for_each_column(kinds, width, source), strict=True)
+    )
     names = [source.stem] if count == 1 else list(map(str, range(count)))
     return Dataset(source.name, columns, np.full(count, steps), names, replace(reading, format="npy"))
