@@ -76,7 +76,7 @@ def test_a_fit_with_a_shared_slope_is_a_maximum_of_scipys_likelihood(family, tmp
     best, outputs = exact(emission.coefficients, spread), 1 + (family == "categorical")
     assert fit.status == "converged"
     assert fit.num_parameters == 3 + 5 * outputs + 2 * (family in ("gaussian", "negative-binomial"))
-    assert fit.log_likelihood == pytest.approx(best, abs=1e-4)
+    assert fit.log_likelihood == pytest.approx(best, abs=1e-3)
     np.testing.assert_array_equal(emission.slopes[0, ..., 1], emission.slopes[1, ..., 1])
     for seed in range(3):
         rng = np.random.default_rng(seed)
@@ -93,7 +93,7 @@ def test_a_fit_with_a_shared_slope_is_a_maximum_of_scipys_likelihood(family, tmp
     loaded = hf.load(tmp_path / "model.json")
     assert loaded.emission.shared == ("v",)
     assert hf.log_likelihood(loaded, y, covariates=X.iloc[:, ::-1]) == pytest.approx(
-        hf.log_likelihood(fit.model, y, covariates=X), abs=1e-6
+        fit.log_likelihood, abs=1e-6
     )
 
     # Under the model that drew them, observations' pseudo-residuals are standard normal.

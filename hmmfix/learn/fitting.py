@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from hmmfix import engine
 from hmmfix.alphabet import Alphabet
 from hmmfix.data.batch import Batch
 from hmmfix.emissions.naming import Asked
@@ -151,6 +152,8 @@ def _compile_ahead(exact: Exact, theta: np.ndarray) -> None:
     rows = theta[None], np.ones((1, problem.space.statistics.size))
     exact.update(*rows)
     problem.space.decode(theta)
+    if problem.windows.size <= tuning.BRIEF_FIT and not problem.has_short_windows:
+        engine.total_log_likelihood(problem.template, problem.batch)
     if may_be_flat(problem) and problem.base.emission.statistics_give_gradient:
         exact.gradient(*rows)
 

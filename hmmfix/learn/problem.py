@@ -111,12 +111,18 @@ class Problem:
         return encode(self.base)
 
     def _window_length(self) -> int:
+        usual = tuning.window_length(self.num_states)
+        return min(usual, tuning.SHORT_WINDOW) if self.has_short_windows else usual
+
+    @property
+    def has_short_windows(self) -> bool:
         """Many short sequences are cut shorter, so that whatever their lengths they share one program."""
-        batch, usual = self.batch, tuning.window_length(self.num_states)
+        batch = self.batch
         steps = sum(int(group.lengths.sum()) for group in batch.groups)
-        is_short = batch.size >= tuning.MANY_SEQUENCES and batch.longest <= usual
-        can_share = is_short and steps <= tuning.SMALL_DATA and self.forgets and backend.on_cpu()
-        return min(usual, tuning.SHORT_WINDOW) if can_share else usual
+        is_short = batch.size >= tuning.MANY_SEQUENCES and batch.longest <= tuning.window_length(
+            self.num_states
+        )
+        return is_short and steps <= tuning.SMALL_DATA and self.forgets and backend.on_cpu()
 
     @cached_property
     def forgets(self) -> bool:

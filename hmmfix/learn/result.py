@@ -166,9 +166,10 @@ def conclude(run: Run, exact: Exact, method: str) -> Fit:
 
 
 def _score(exact: Exact, model: HMM) -> float:
-    """Return the log-likelihood of the model as the user gets it, by the fit's own program if it can."""
+    """Return the log-likelihood of the model as the user gets it."""
     problem = exact.problem
-    if exact.spares_compiling and not problem.is_custom and problem.settings.labels is None:
+    # The verb would compile a program for each shape of many short sequences.
+    if problem.has_short_windows and not problem.is_custom and problem.settings.labels is None:
         found = exact.score(encode(problem.in_standard_units(model)))
         if found is not None:
             return found + problem.unit_shift
