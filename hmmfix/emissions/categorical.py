@@ -143,8 +143,8 @@ class Categorical(Emission):
         counts = np.stack([np.bincount(x.astype(int), of_state, size) for of_state in weights.T])
         # EM never revives a symbol that a state starts without, so each also gets a tenth of the overall law.
         overall = (counts.sum(0) + 1) / (counts.sum() + size)
-        counts = counts + (0.1 * counts.sum(1, keepdims=True) + 1) * overall
-        return cls(counts / counts.sum(1, keepdims=True), alphabet)
+        smoothed = counts + (0.1 * counts.sum(1, keepdims=True) + 1) * overall
+        return cls(smoothed / smoothed.sum(1, keepdims=True), alphabet)
 
     def options(self) -> dict[str, Any]:
         return {"alphabet": self.alphabet, "symbols": self.num_symbols}

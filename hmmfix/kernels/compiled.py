@@ -58,13 +58,14 @@ def scan_until[C](
 
     def advance(count: Array, so_far: tuple[C, list[Array]]) -> tuple[C, list[Array]]:
         (carry, outputs), t = so_far, stop - 1 - count if reverse else count
-        carry, found = step(carry, of_inputs.unflatten(read(t, [*others, outputs[0] if in_place else last])))
+        carry, found = step(
+            carry, jax.tree.unflatten(of_inputs, read(t, [*others, outputs[0] if in_place else last]))
+        )
         return carry, write(t, outputs, jax.tree.leaves(found))
 
-    first = of_inputs.unflatten([array[0] for array in arrays])
+    first = jax.tree.map(lambda array: array[0], steps)
     shapes, of_outputs = jax.tree.flatten(step.eval_shape(carry, first)[1])
     outputs = [last] if in_place else [jnp.zeros((length, like.size), like.dtype) for like in shapes]
     carry, outputs = _whole(functools.partial(lax.fori_loop, np.int32(0), stop, advance))((carry, outputs))
-    return carry, of_outputs.unflatten(
-        [flat.reshape(length, *like.shape) for flat, like in zip(outputs, shapes, strict=True)]
-    )
+    stacked = [flat.reshape(length, *like.shape) for flat, like in zip(outputs, shapes, strict=True)]
+    return carry, jax.tree.unflatten(of_outputs, stacked)

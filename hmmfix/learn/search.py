@@ -175,7 +175,7 @@ def _likeliest_moves(traits: np.ndarray, visits: np.ndarray, rng: np.random.Gene
         odds = np.log(visits[split] + 1) - np.arange(len(merges)) / 2 + rng.gumbel(size=len(merges))
         possible = [at for at in np.argsort(-odds) if merges[at][1] != split]
         ranked += [(turn, -odds[at], (*merges[at], split)) for turn, at in enumerate(possible)]
-    return [move for *_, move in sorted(ranked)]
+    return [move for _, _, move in sorted(ranked)]
 
 
 def _pushed_apart(
