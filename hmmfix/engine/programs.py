@@ -12,7 +12,8 @@ from hmmfix import backend, compiling
 from hmmfix.compiling import Effort
 from hmmfix.data.arrays import AnyArray
 from hmmfix.engine.executor import TileFunction
-from hmmfix.engine.tile import Result, Rows
+from hmmfix.engine.tile import Job, Result, Rows
+from hmmfix.kernels.semirings import MaxPlus
 from hmmfix.sizes import pad_axes
 
 ROW, STEP, TOTAL = "row", "step", "total"
@@ -21,9 +22,9 @@ _OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_cpu_prefer_vector_width": 512,
-    # Sums over states are short, and there the library that XLA would call is several times slower.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
+# Sums over states are short, and there the library that XLA would call is several times slower.
+_FOR_SHORT_SUMS = _OPTIONS | {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 class Signature(NamedTuple):
@@ -47,6 +48,13 @@ def _extents(tree: Rows | Result, **special: str) -> list[str]:
     return [special.get(name, ROW) for name, part in tree._asdict().items() for _ in jax.tree.leaves(part)]
 
 
+def _options(job: TileFunction) -> dict[str, Any]:
+    """A best path among many states takes maxima over a whole matrix, which that library does far faster."""
+    semiring = job.semiring if isinstance(job, Job) else None
+    has_long_sums = isinstance(semiring, MaxPlus) and not (semiring.termwise or semiring.looped)
+    return _OPTIONS if has_long_sums else _FOR_SHORT_SUMS
+
+
 class Program:
     """A job compiled for one shape of tile. It takes and gives flat lists of arrays."""
 
@@ -67,7 +75,7 @@ class Program:
             like = model.structure.unflatten(model.abstract())
             options = compiling.options(job.effort(like) if hasattr(job, "effort") else Effort.FULL)
             try:
-                self._compiled = lowered.compile(options | _OPTIONS)
+                self._compiled = lowered.compile(options | _options(job))
             except jax.errors.JaxRuntimeError:  # XLA's options come and go, and these only add speed.
                 self._compiled = lowered.compile()
 
