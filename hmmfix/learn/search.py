@@ -169,12 +169,13 @@ def _likeliest_moves(traits: np.ndarray, visits: np.ndarray, rng: np.random.Gene
     )
     first, second = np.triu_indices(d, 1)
     cheapest = np.argsort(costs[first, second], kind="stable")[: tuning.MERGES_TRIED]
-    merges, ranked = list(zip(first[cheapest].tolist(), second[cheapest].tolist(), strict=True)), []
+    kept, freed = first[cheapest].tolist(), second[cheapest].tolist()
+    ranked: list[tuple[int, float, Move]] = []
     # Which state is split matters more than which are merged, so each is split once before any is twice.
     for split in range(d):
-        odds = np.log(visits[split] + 1) - np.arange(len(merges)) / 2 + rng.gumbel(size=len(merges))
-        possible = [at for at in np.argsort(-odds) if merges[at][1] != split]
-        ranked += [(turn, -odds[at], (*merges[at], split)) for turn, at in enumerate(possible)]
+        odds = np.log(visits[split] + 1) - np.arange(len(kept)) / 2 + rng.gumbel(size=len(kept))
+        possible = [at for at in np.argsort(-odds).tolist() if freed[at] != split]
+        ranked += [(turn, -odds[at], (kept[at], freed[at], split)) for turn, at in enumerate(possible)]
     return [move for _, _, move in sorted(ranked)]
 
 
