@@ -1,5 +1,6 @@
 """The GPU's kernels and its scans, held to one promise. Without a GPU, Triton's interpreter stands in."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -14,7 +15,7 @@ import hmmfix as hf
 from hmmfix import backend, engine, memory
 from hmmfix.engine import strategy, verbs
 from hmmfix.kernels import fused, fused_dual
-from hmmfix.learn import tuning
+from hmmfix.learn import device_passes, tuning
 from hmmfix.learn.budget import Budget
 from tests import interpreter
 from tests import reference as ref
@@ -355,6 +356,31 @@ def test_a_fit_on_the_device_learns_what_it_does_on_the_host(method, d, monkeypa
         *([record.loss for record in f.history] for f in (on_device, on_host)), rtol=1e-5
     )
     ref.assert_probabilities(on_device.model.transition, on_host.model.transition, 1e-4)
+
+
+@pytest.mark.parametrize("way", ["scans"])
+@pytest.mark.parametrize("trouble", [None, "two batches", "a doubt", "checkpoint"])
+def test_em_keeps_its_starts_on_the_device(trouble, monkeypatch, tmp_path):
+    monkeypatch.setattr(tuning, "window_length", lambda states: 32)
+    obs, passes, expect = hf.sample(3, hf.processes.casino(), 300).observations, [], device_passes.expect
+
+    def watched(step, size, messages, parameters, *rest):
+        passes.append(isinstance(parameters[0], jax.Array))
+        messages, total, statistics = expect(step, size, messages, parameters, *rest)
+        return messages, total * (np.nan if trouble == "a doubt" and len(passes) == 8 else 1), statistics
+
+    whole = Budget.whole.func
+    lanes = 3 if trouble == "two batches" else 6
+    monkeypatch.setattr(Budget.whole, "func", lambda self: dataclasses.replace(whole(self), lanes=lanes))
+    monkeypatch.setattr(device_passes, "expect", watched)
+    checkpoint = tmp_path / "fit" if trouble == "checkpoint" else None
+    on_device = hf.fit(obs, 2, starts=6, max_iterations=20, checkpoint=checkpoint)
+    assert np.mean(passes) > 0.7
+    monkeypatch.setattr(backend, "platform", lambda: "cpu")
+    with jax.default_device(jax.devices("cpu")[0]):
+        on_host = hf.fit(obs, 2, starts=6, max_iterations=20)
+    np.testing.assert_allclose(*([r.loss for r in f.history] for f in (on_device, on_host)), rtol=1e-9)
+    ref.assert_probabilities(on_device.model.emission.probs, on_host.model.emission.probs, 1e-6)
 
 
 @pytest.mark.parametrize("way", ["scans"])

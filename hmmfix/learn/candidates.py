@@ -1,10 +1,30 @@
 """The models that a fit carries along side by side: its starts, and the variants of the best."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from hmmfix import backend
+from hmmfix.data.arrays import namespace
 from hmmfix.learn import tuning
+
+
+def compiled_on_device[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """Run array code as NumPy on the host's candidates, and as one program on those that a device holds."""
+    jitted: Callable[..., Any] = jax.jit(function)
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **named: P.kwargs) -> T:
+        first = arguments[0][0] if isinstance(arguments[0], tuple) else arguments[0]
+        if isinstance(first, np.ndarray | jax.core.Tracer):
+            return function(*arguments, **named)
+        with backend.eagerly():
+            return jitted(*arguments, **named)
+
+    return call
 
 
 class Candidates(NamedTuple):
@@ -57,6 +77,13 @@ class Candidates(NamedTuple):
             array[index] = part
         return copy
 
+    @compiled_on_device
+    def where(self, is_kept: np.ndarray, others: "Candidates") -> "Candidates":
+        """Return the marked rows of these candidates, and the other rows of `others`."""
+        xp = namespace(self)
+        pairs = zip(self, others, strict=True)
+        return Candidates(*(xp.where(is_kept.reshape(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs))
+
     def joined(self, others: "Candidates") -> "Candidates":
         return Candidates(*map(np.concatenate, zip(self, others, strict=True)))
 
@@ -77,4 +104,4 @@ class Candidates(NamedTuple):
 
 def importance(thetas: np.ndarray) -> np.ndarray:
     """How much each coordinate matters: the logarithm of a tiny probability hardly does."""
-    return np.exp(np.minimum(thetas, 0))
+    return namespace([thetas]).exp(thetas.clip(max=0))

@@ -18,6 +18,7 @@ from numpy.typing import DTypeLike
 from hmmfix import engine, part
 from hmmfix.backend import eagerly, on_cpu
 from hmmfix.compiling import Effort
+from hmmfix.data.arrays import namespace
 from hmmfix.dual.loss import surprise
 from hmmfix.engine.statistics import Statistics
 from hmmfix.engine.tile import Result, Rows, Tile, Verb
@@ -25,7 +26,7 @@ from hmmfix.kernels import fused
 from hmmfix.kernels.semirings import Scaled
 from hmmfix.kernels.sweep import Swept
 from hmmfix.learn import device_passes, tuning, updates
-from hmmfix.learn.candidates import Candidates
+from hmmfix.learn.candidates import Candidates, compiled_on_device
 from hmmfix.learn.coordinates import Space, in_lanes, lane_groups, pack
 from hmmfix.learn.device_passes import Data, Held
 from hmmfix.learn.problem import Priors, Problem
@@ -101,6 +102,15 @@ class EStep:
         )
 
 
+@compiled_on_device
+def _scores(total: np.ndarray, update: updates.Update, share: float, iterations: np.ndarray) -> PyTree:
+    """Scale an E-step's log-likelihoods up from this share of the data."""
+    xp, objective = namespace([total]), (total + update.log_prior) / share
+    is_sound = xp.isfinite(objective) & xp.isfinite(update.onward).all(1)
+    objective = xp.where(is_sound, objective, -np.inf)
+    return {"log_likelihood": total / share, "objective": objective, "iterations": iterations + 1}
+
+
 @dataclass(frozen=True)
 class Exact:
     """The likelihood of some windows, run in tiles of `tile_size` windows and `lanes` candidates."""
@@ -140,8 +150,9 @@ class Exact:
         return self.windows.values if self.distinct_rows is None else self.windows.codes
 
     @cached_property
-    def _on_device(self) -> Data:
-        return Data.of(self.windows, self.values)
+    def _on_device(self) -> tuple[Data, Priors]:
+        with eagerly():
+            return Data.of(self.windows, self.values), jax.device_put(self.problem.priors)
 
     def at_precision(self, dtype: DTypeLike) -> "Exact":
         return replace(self, semiring=replace(self.semiring, dtype=np.dtype(dtype)))
@@ -152,22 +163,24 @@ class Exact:
 
     def evaluate(self, candidates: Candidates, thetas: np.ndarray) -> Candidates:
         """Move the candidates to `thetas`: take an E-step there, and find where EM goes next."""
-        messages = candidates.messages.copy()
-        found = self.expect_all(thetas, messages)
-        update = self.update(thetas, found.statistics)
+        messages, priors = candidates.messages.copy(), self.problem.priors
+        if isinstance(messages, jax.Array):
+            held, priors = Held(messages, self.windows.count), self._on_device[1]
+            found = self.expect(thetas, held, np.arange(self.windows.count))
+            messages = held.messages
+        else:
+            found = self.expect_all(thetas, messages)
+        update = self.update(thetas, found.statistics, priors)
         share = self.windows.seen.sum() / self.problem.num_observations
-        objective = (found.log_likelihood + update.log_prior) / share
-        is_sound = np.isfinite(objective) & np.isfinite(update.onward).all(1)
-        return candidates._replace(
+        moved = candidates._replace(
             theta=thetas,
             onward=update.onward,
             statistics=found.statistics,
             messages=messages,
-            log_likelihood=found.log_likelihood / share,
-            objective=np.where(is_sound, objective, -np.inf),
             collapses=update.collapses,
-            iterations=candidates.iterations + 1,
         )
+        scores = _scores(found.log_likelihood, update, share, candidates.iterations)
+        return moved._replace(**scores)
 
     def update(
         self, thetas: np.ndarray, statistics: np.ndarray, priors: Priors | None = None
@@ -244,7 +257,7 @@ class Exact:
         self, thetas: np.ndarray, messages: np.ndarray | Held, index: np.ndarray
     ) -> Expected:
         def run(thetas: np.ndarray, messages: PyTree, index: np.ndarray) -> PyTree:
-            given = (thetas, self.distinct_rows), self._on_device, index
+            given = (thetas, self.distinct_rows), self._on_device[0], index
             return device_passes.expect(self.step, self.tile_size, messages, *given)
 
         if isinstance(messages, Held):

@@ -42,6 +42,11 @@ class Run:
         assert self.state.candidates is not None
         return self.state.candidates
 
+    @property
+    def reads_models(self) -> bool:
+        """Whether `record` may look at the candidates' parameters, and not only at their scores."""
+        return self._validation is not None or self.settings.checkpoint is not None
+
     def execute(self, loops: Callable[[], None]) -> State:
         """Run a fit's loops, from the checkpoint if there is one, until they end or Ctrl-C does."""
         self.state = State(loop=_FINISHED)

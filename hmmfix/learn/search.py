@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from hmmfix.learn import tuning
-from hmmfix.learn.baum_welch import Advance, cycle
+from hmmfix.learn.baum_welch import Advance, advancing
 from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.coordinates import pack
 from hmmfix.learn.objectives import Exact
@@ -25,16 +25,17 @@ def race(
     passes: int,
     cycles: int = tuning.RACE_CYCLES,
     generation: int = 0,
-    advance: Advance = cycle,
+    advance: Advance | None = None,
 ) -> None:
     """Run Baum-Welch on a generation's best candidates, fewer and fewer, for `passes` E-steps in all."""
-    for step, _ in run.steps(phase, min(passes // 3 + 2, cycles)):
-        candidates = run.candidates
-        entrants = candidates.generation == generation
-        running = _still_running(exact, candidates, entrants, step)
-        if not len(running) or candidates.iterations[entrants].sum() >= passes:
-            break
-        run.record(candidates.put(running, advance(exact, candidates.take(running))))
+    with advancing(run, exact, advance) as take_further:
+        for step, _ in run.steps(phase, min(passes // 3 + 2, cycles)):
+            candidates = run.candidates
+            entrants = candidates.generation == generation
+            running = _still_running(exact, candidates, entrants, step)
+            if not len(running) or candidates.iterations[entrants].sum() >= passes:
+                break
+            take_further(running)
 
 
 def _still_running(exact: Exact, candidates: Candidates, entrants: np.ndarray, step: int) -> np.ndarray:
