@@ -36,8 +36,9 @@ def _unwritten(shape, dtype):
 def _interpret(build, arrays, shapes, grid):
     # Arrays cross as bytes, since a callback would narrow float64.
     def run(*given):
-        inputs = [np.array(data).view(like.dtype) for data, like in zip(given, arrays, strict=True)]
-        outputs = list(map(_unwritten, shapes, build.outputs, strict=True))
+        typed = [np.array(data).view(like.dtype)[..., 0] for data, like in zip(given, arrays, strict=True)]
+        inputs, outputs = typed[: 1 + len(build.inputs)], typed[1 + len(build.inputs) :]
+        outputs = outputs or list(map(_unwritten, shapes, build.outputs, strict=True))
         with _ONE_AT_A_TIME, np.errstate(all="ignore"):
             _arrays[:] = inputs + outputs
             build.kernel()[(grid,)](*map(_Buffer, _arrays), **dict(build.constants))

@@ -170,15 +170,18 @@ def test_the_tensor_cores_rounding_does_not_add_up(kind, steps):
 
 
 @also_by_scans
-@pytest.mark.parametrize(("kind", "d"), [("dense", 3), ("dense", 20), ("dense", 70), ("revival", 2)])
-def test_gradients_and_em_are_expected_counts(kind, d):
+@pytest.mark.parametrize(
+    ("kind", "d", "V"),
+    [("dense", 3, 4), ("dense", 20, 4), ("dense", 70, 4), ("dense", 70, 70), ("revival", 2, 2)],
+)
+def test_gradients_and_em_are_expected_counts(kind, d, V):
     rng = np.random.default_rng(4)
     if kind == "revival":  # Only logarithms can vouch for this.
         initial, transition, emission = np.full(2, 0.5), np.eye(2), np.array([[1, 1e-28], [1e-28, 1]])
         obs, lengths = np.repeat([[0, 1]] * 2, 16, 1), np.array([32, 31])
     else:
-        initial, transition, emission = ref.random_parameters(rng, kind, d, 4)
-        obs, lengths = rng.integers(-1, 4, (2, 16)), np.array([16, 9])
+        initial, transition, emission = ref.random_parameters(rng, kind, d, V)
+        obs, lengths = rng.integers(-1, V, (2, 16)), np.array([16, 9])
     weights, moves, symbols = np.array([1, -0.5], "f4"), [], []
     for row, length in zip(obs, lengths, strict=True):
         expected = ref.forward_backward(initial, transition, ref.symbol_logs(emission, row[:length]))
@@ -193,8 +196,30 @@ def test_gradients_and_em_are_expected_counts(kind, d):
     ):
         counts = np.tensordot(weights, counts, 1)
         np.testing.assert_allclose(by_logits, counts - counts.sum(1, keepdims=True) * probs, atol=1e-5)
-    stepped, counts = hf.em_step(model, obs, lengths).model, sum(moves)
-    ref.assert_probabilities(stepped.transition, counts / counts.sum(1, keepdims=True))
+    stepped = hf.em_step(model, obs, lengths).model
+    for probs, counts in (stepped.transition, sum(moves)), (stepped.emission.probs, sum(symbols)):
+        ref.assert_probabilities(probs, counts / counts.sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("d", [4, 128])
+def test_the_backward_kernel_stores_only_counts(d, monkeypatch):
+    (rows, steps), run, stored = (32, 256), fused.run, {}
+
+    def watched(name, arrays, outputs, *rest, **constants):
+        stored[name] = max(math.prod(shape) for shape, _ in outputs)
+        return run(name, arrays, outputs, *rest, **constants)
+
+    monkeypatch.setattr(fused, "run", watched)
+    model = hf.HMM(*ref.random_parameters(np.random.default_rng(d), "dense", d, 4))
+    jax.eval_shape(hf.em_step, model, np.zeros((rows, steps), "i4"))
+    assert stored["exact.backward"] <= rows * steps * d // 2
+
+
+def test_the_layers_never_ask_the_host_whether_to_go_on():
+    model = hf.HMM(*ref.random_parameters(np.random.default_rng(0), "dense", 12, 4))
+    gradient = jax.grad(functools.partial(hf.layered_loss, layers=2))
+    program = str(jax.make_jaxpr(gradient)(model, np.zeros((2, 1 << 14), "i4")))
+    assert " while[" not in program and " cond[" not in program
 
 
 def dual_case(d, steps, lengths, family="symbols"):

@@ -269,7 +269,8 @@ class Smooth(Verb):
         if tile.semiring.looped:
             return self._in_runs(tile)
         if tile.chain.is_fused:
-            swept, (smoothed, first, posterior, _) = _smooth_by_kernel(tile, ratios=self.counts or self.pairs)
+            swept, found = _smooth_by_kernel(tile, ratios=self.counts or self.pairs)
+            smoothed, first, posterior = found.probabilities, found.first, found.posterior
         else:
             swept, past, future = _sweep_to_smooth(tile)
             posterior = backward.smooth_back(tile.chain.moves, past, future, self.counts or self.pairs)
@@ -324,7 +325,7 @@ class Expect(_OnLiveStates):
 
     def _by_kernel(self, tile: Tile, weights: Array) -> Result:
         swept, found = _smooth_by_kernel(tile, weights)
-        obs = tile.obs.swapaxes(0, 1)
+        obs = found.obs
         statistics, by_obs = self.of_emission(
             tile, *(lax.collapse(a, 0, 2) for a in (obs, found.probabilities))
         )

@@ -84,21 +84,28 @@ class Smoothing(NamedTuple):
     first: Float[Array, "rows d"]
     posterior: Posterior | None
     counts: Float[Array, "d d"] | None
+    # What the probabilities go with. If the kernel has summed them by symbol, it is one row of all symbols.
+    obs: Float[Array, "rows T ..."]
 
 
 def smooth_by_kernel(
     chain: Chain, obs: Array, swept: Swept, future: Future, weights: Array | None = None, ratios: bool = False
 ) -> Smoothing:
-    """Smooth a sweep that kept its filtered beliefs. With `weights`, also count the moves."""
+    """Smooth a sweep that kept its filtered beliefs. With `weights`, count the moves, and symbols if few."""
     semiring, matrix, filtered = chain.semiring, chain.moves.after(jnp.int32(0))[0], swept.kept.swapaxes(0, 1)
     (rows, steps, d), dtype, scored = filtered.shape, filtered.dtype, Scored.of(chain, obs)
-    layout = fused.Layout.of(semiring, d, rows, scored.form, scored.entries, "heavy")
-    on_chip = (
-        weights is not None and layout.can_count(steps) and (dtype != np.float32 or steps <= _LONGEST_SUM)
+    counts_here = weights is not None and (dtype != np.float32 or steps <= _LONGEST_SUM)
+    layout = fused.Layout.of(
+        semiring, d, rows, scored.form, scored.entries, "counting" if counts_here else "heavy"
     )
+    on_chip = counts_here and layout.can_count(steps)
+    symbols = layout.symbols_to_count(steps, dtype) if on_chip else 0
     ratios |= weights is not None and not on_chip
-    stops = future.stops(semiring, steps)
-    beliefs, pairs = (filtered.shape, dtype), ((layout.programs(rows), layout.width, layout.width), dtype)
+    stops, beliefs = future.stops(semiring, steps), (filtered.shape, dtype)
+
+    def sums_of(height: int) -> fused.Like:
+        return (layout.programs(rows), height, layout.width), dtype
+
     first, probabilities, ratio, sums = fused.run(
         "exact.backward",
         (
@@ -109,9 +116,9 @@ def smooth_by_kernel(
         ),
         [
             ((rows, d), dtype),
-            beliefs,
+            sums_of(symbols) if symbols else beliefs,
             beliefs if ratios else fused.UNUSED,
-            pairs if on_chip else fused.UNUSED,
+            sums_of(layout.width) if on_chip else fused.UNUSED,
         ],
         (rows, steps),
         layout.programs(rows),
@@ -119,6 +126,7 @@ def smooth_by_kernel(
         K=layout,
         RATIOS=ratios,
         PAIRS=on_chip,
+        SYMBOLS=symbols,
     )
     smoothed = semiring.from_log(jnp.log(probabilities)).swapaxes(0, 1)
     posterior = Posterior(step_numbers(obs), swept.kept, smoothed, ratio.swapaxes(0, 1)) if ratios else None
@@ -131,7 +139,10 @@ def smooth_by_kernel(
     else:
         assert posterior is not None
         counts = transition_counts(chain.moves, posterior, weights)
-    return Smoothing(probabilities, first, posterior, counts)
+    if not symbols:
+        return Smoothing(probabilities, first, posterior, counts, obs.swapaxes(0, 1))
+    by_symbol = probabilities[:, : scored.entries - 1, :d].sum(0, dtype=jnp.float64)
+    return Smoothing(by_symbol[None], first, None, counts, jnp.arange(len(by_symbol), dtype=obs.dtype)[None])
 
 
 def pairs(moves: Moves, t: Array, filtered: Array, ratio: Array) -> Float[Array, "rows d d"]:

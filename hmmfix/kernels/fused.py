@@ -26,8 +26,8 @@ Like = tuple[tuple[int, ...], DTypeLike]
 
 # The transition matrix stays on chip.
 MOST_STATES = 128
-# So do the sums of pairs, up to this many states.
-_MOST_TO_COUNT = 64
+# So do the counts of moves, and those of symbols if they take no more than this many registers a thread.
+_REGISTERS_TO_COUNT = 32
 # A product on the tensor cores has at least this many rows and columns,
 _LEAST_TILE = 16
 # and is fastest with four times the rows, if that leaves most of a large GPU a program to run.
@@ -97,14 +97,16 @@ class Layout:
         rows: int,
         form: str = "given",
         entries: int = 0,
-        load: Literal["light", "heavy", "heaviest"] = "light",
+        load: Literal["light", "heavy", "counting"] = "light",
     ) -> "Layout":
         """Lay out a kernel for this many rows. `load` says how many tiles a step holds in registers."""
         width, is_product = max(round_up(states), 2), on_tensor_cores(semiring, states)
         if not is_product:  # A thread for each belief, and few of the matrix's numbers for each thread.
             each = (64 if width < _LEAST_TILE else 32) // width or 1
             warps = max(width * width * np.dtype(semiring.dtype).itemsize // 8192, 1)
-        elif rows >= _MANY_ROWS and (width < 64 or load == "light" or (width, load) == (64, "heavy")):
+        elif load == "counting" and width > _LEAST_TILE:
+            each, warps = {128: (_LEAST_TILE, 8), 64: (32, 8), 32: (32, 4)}[width]
+        elif rows >= _MANY_ROWS and (width <= 64 or load == "light"):
             each, warps = 64, 4
         else:  # Chosen, like the above, by the instructions and the spilled registers of the code for sm_90.
             each, warps = {128: (32, 8), 64: (_LEAST_TILE, 4)}.get(width, (_LEAST_TILE, 1))
@@ -116,8 +118,15 @@ class Layout:
         return -(-rows // self.rows)
 
     def can_count(self, steps: int) -> bool:
-        """Tell whether a program has room to sum pairs, and its sums are smaller than the pairs' factors."""
-        return self.width <= min(_MOST_TO_COUNT, steps * self.rows)
+        """Tell whether a program's sums of pairs are smaller than the pairs' factors."""
+        return self.width <= steps * self.rows
+
+    def symbols_to_count(self, steps: int, dtype: DTypeLike) -> int:
+        """Return the padded number of symbols if a program has room to count them, and otherwise 0."""
+        symbols = max(round_up(self.entries - 1), _LEAST_TILE if self.on_tensor_cores else 1)
+        size = symbols * self.width * (1 if self.on_tensor_cores else self.rows) * np.dtype(dtype).itemsize
+        has_room = size <= 128 * self.warps * _REGISTERS_TO_COUNT and symbols <= steps * self.rows
+        return symbols if self.form == "table" and has_room else 0
 
 
 class _Build(NamedTuple):
@@ -144,12 +153,15 @@ def _backend_options() -> dict[str, Hashable]:
 def _call(
     build: _Build, arrays: Sequence[Array], shapes: Sequence[tuple[int, ...]], grid: int
 ) -> list[Array]:
+    """`arrays` are the sizes and the inputs, and then any outputs that are to be written over."""
     import jax_triton
 
-    return jax_triton.triton_call(
-        *arrays,
+    inputs, written = arrays[: 1 + len(build.inputs)], list(map(jax.new_ref, arrays[1 + len(build.inputs) :]))
+    fresh = jax_triton.triton_call(
+        *inputs,
+        *written,
         kernel=build.kernel(),
-        out_type=list(map(jax.ShapeDtypeStruct, shapes, build.outputs, strict=True)),
+        out_type=[] if written else list(map(jax.ShapeDtypeStruct, shapes, build.outputs, strict=True)),
         grid=grid,
         name=build.name,
         num_warps=build.warps,
@@ -157,6 +169,7 @@ def _call(
         backend_options=_backend_options(),
         **dict(build.constants),
     )
+    return fresh or list(map(jax.freeze, written))
 
 
 def _launch(
@@ -227,12 +240,16 @@ def run(
     sizes: Sequence[int],
     programs: int,
     warps: int,
+    into: Sequence[Array] = (),
     **constants: Hashable,
 ) -> list[Array]:
-    """Run a kernel of `kernels/triton`, or raise `CannotBuild`. It has a `vmap`, but no derivative."""
+    """Run a kernel of `kernels/triton`, or raise `CannotBuild`. It has a `vmap`, but no derivative.
+
+    With `into`, the outputs start from those arrays, and take their memory.
+    """
     given = [jnp.zeros(*UNUSED) if array is None else array for array in arrays]
     dtypes = tuple(array.dtype for array in given), tuple(np.dtype(dtype) for _, dtype in outputs)
     build = _Build(name, warps, *dtypes, tuple(constants.items()))
     if not (programs and all(math.prod(shape) for shape, _ in outputs) and _can_build(build)):
         raise CannotBuild(name)
-    return _launch(build, given, [shape for shape, _ in outputs], sizes, programs)
+    return _launch(build, [*given, *into], [shape for shape, _ in outputs], sizes, programs)

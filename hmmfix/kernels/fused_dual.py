@@ -6,7 +6,7 @@ they meet. If any do not, longer blocks are tried, and at last whole sequences.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ class Sequences(NamedTuple):
     def layout(self, semiring: Semiring, rows: int, is_reverse: bool = False) -> fused.Layout:
         table, d = self.tables.likelihood, len(self.tables.initial)
         form = ("given", 0) if table is None else ("table", len(table))
-        return fused.Layout.of(semiring, d, rows, *form, "heaviest" if is_reverse else "heavy")
+        return fused.Layout.of(semiring, d, rows, *form, "counting" if is_reverse else "heavy")
 
     def operands(self) -> tuple[Array | None, ...]:
         """Return the matrix, e, 1 - e and the symbols. Without symbols, the kernel finds 1 - e itself."""
@@ -93,13 +93,20 @@ class _Blocks:
         is_near = abs(one - other) <= _ROUNDING_STEPS * float(np.finfo(one.dtype).eps) * scale
         return (is_near | ~self.are_used(cutting)[:, 1:]).all()
 
-    def first_sound(self, attempt: Callable[[Array], tuple[Array, PyTree]]) -> PyTree:
-        """Return what the first cutting gives whose blocks agree."""
-        cuttings = jnp.array(self.cuttings, jnp.int32)
-        if len(cuttings) == 1:
-            return attempt(cuttings[0])[1]
-        nothing_yet = jnp.int32(0), jnp.bool_(False), fused.unset(jax.eval_shape(attempt, cuttings[0])[1])
-        return lax.while_loop(lambda c: ~c[1], lambda c: (c[0] + 1, *attempt(cuttings[c[0]])), nothing_yet)[2]
+    def first_sound(
+        self, launch: Callable[..., list[Array]], is_sound: Callable[..., Array]
+    ) -> tuple[Array, list[Array]]:
+        """Return the first cutting whose blocks agree, and its outputs, which end with the blocks' edges.
+
+        Every cutting is launched, so that the host is never asked. Those that are not needed do nothing.
+        """
+        cutting, *longer = (np.array(each, np.int32) for each in self.cuttings)
+        found = launch(cutting)
+        for other in longer:
+            is_done = is_sound(cutting, *found[-2:])
+            found = launch(jnp.where(is_done, 0, other), found)
+            cutting = jnp.where(is_done, cutting, other)
+        return cutting, found
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -116,23 +123,26 @@ def _forward(
 ) -> Beliefs:
     blocks, operands = _Blocks(semiring, data, False), data.operands()
 
-    def attempt(cutting: Array) -> tuple[Array, Array]:
-        nus, begun, ended = fused.run(
+    def launch(cutting: Array, into: Sequence[Array] = ()) -> list[Array]:
+        return fused.run(
             "dual.apply_map",
             (cutting, *operands, start, first, later, data.lengths),
             [(later.shape, later.dtype), blocks.edges, blocks.edges],
             blocks.sizes,
             blocks.programs,
             blocks.layout.warps,
+            into,
             K=blocks.layout,
             CLIP=clips,
             **_limits(semiring),
         )
+
+    def is_sound(cutting: Array, begun: Array, ended: Array) -> Array:
         # An entry may be small by cancellation, so the terms of the next product count towards its scale.
         sizes = abs(ended[:, :-1])
-        return blocks.agree(cutting, begun[:, 1:], ended[:, :-1], sizes + sizes @ data.tables.transition), nus
+        return blocks.agree(cutting, begun[:, 1:], ended[:, :-1], sizes + sizes @ data.tables.transition)
 
-    return blocks.first_sound(attempt)
+    return blocks.first_sound(launch, is_sound)[1][0]
 
 
 def _by_scan(
@@ -193,8 +203,8 @@ def _pull_back(
         [fused.UNUSED, fused.UNUSED, (pairs, later.dtype)] if on_chip else [beliefs, beliefs, fused.UNUSED]
     )
 
-    def attempt(cutting: Array) -> tuple[Array, PyTree]:
-        by_first, by_later, by_seen, by_unseen, *stored, begun, ended = fused.run(
+    def launch(cutting: Array, into: Sequence[Array] = ()) -> list[Array]:
+        return fused.run(
             "dual.pull_back",
             (cutting, *operands, start, first, later, data.lengths, nus, sources),
             [
@@ -209,16 +219,19 @@ def _pull_back(
             blocks.sizes,
             blocks.programs,
             layout.warps,
+            into,
             K=layout,
             CLIP=clips,
             PAIRS=on_chip,
             **_limits(semiring),
         )
-        agree = blocks.agree(cutting, begun[:, :-1], ended[:, 1:], abs(ended[:, 1:]).max(2, keepdims=True))
-        by_unseen = jnp.where(blocks.are_used(cutting), by_unseen, 0).sum((0, 1), dtype=wide)
-        return agree, (ended[:, 0], by_first, by_later, by_seen, by_unseen, *stored)
 
-    by_start, by_first, by_later, by_seen, by_unseen, mixed, duals, sums = blocks.first_sound(attempt)
+    def is_sound(cutting: Array, begun: Array, ended: Array) -> Array:
+        return blocks.agree(cutting, begun[:, :-1], ended[:, 1:], abs(ended[:, 1:]).max(2, keepdims=True))
+
+    cutting, found = blocks.first_sound(launch, is_sound)
+    by_first, by_later, by_seen, by_unseen, mixed, duals, sums, _, ended = found
+    by_unseen = jnp.where(blocks.are_used(cutting), by_unseen, 0).sum((0, 1), dtype=wide)
     by_transition = sums[:, :d, :d].sum(0, dtype=wide) if on_chip else outer_sum(mixed, duals)
     by_tables = jax.tree.map(jnp.zeros_like, tables)._replace(transition=by_transition.astype(later.dtype))
     if tables.likelihood is None:
@@ -227,7 +240,7 @@ def _pull_back(
         by_symbol = sum_by_symbol(data.z.ravel(), lax.collapse(by_seen, 0, 2), len(tables.likelihood) - 1)
         by_rows = jnp.pad(by_symbol.T + by_unseen[None], ((1, 0), (0, 0))).astype(later.dtype)
         by_tables, by_z = by_tables._replace(likelihood=by_rows), None
-    return Sequences(by_tables, by_z, None), by_start, by_first, by_later.at[:, -1].set(0)  # type: ignore[arg-type]
+    return Sequences(by_tables, by_z, None), ended[:, 0], by_first, by_later.at[:, -1].set(0)  # type: ignore[arg-type]
 
 
 def can_layer(semiring: Semiring, states: int, layers: int) -> bool:

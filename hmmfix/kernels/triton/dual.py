@@ -16,12 +16,19 @@ from hmmfix.kernels.triton.steps import (
     load_matrix,
     mix,
     model_and_program,
-    no_pairs,
+    no_sums,
     place,
     store,
     store_at,
-    store_pairs,
+    store_sums,
 )
+
+
+@triton.jit
+def _is_idle(sizes, cutting):
+    """Blocks of no length ask for nothing, so that the outputs keep what an earlier launch wrote."""
+    models = tl.load(sizes)
+    return (models == 0) | (tl.load(cutting + 2 * (tl.program_id(0) % tl.maximum(models, 1))) == 0)
 
 
 @triton.jit
@@ -79,7 +86,7 @@ def apply_map(
     nus_out, begun_out, ended_out,
     K: tl.constexpr, CERTAIN: tl.constexpr, LEAST: tl.constexpr, CLIP: tl.constexpr,
 ):  # fmt: skip
-    if tl.load(sizes) == 0:
+    if _is_idle(sizes, cutting):
         return
     model, row, first, slot, is_block, steps, run_up, stop = _blocks(sizes, cutting, K)
     matrix = load_matrix(matrices, model, K, False)
@@ -117,13 +124,13 @@ def pull_back(
     `by_seen` is the derivative by e with 1 - e moving against it, and `by_unseen` a block's sum of the
     derivatives by 1 - e. That by A is the sum of the pairs `mixed` and `duals`.
     """
-    if tl.load(sizes) == 0:
+    if _is_idle(sizes, cutting):
         return
     model, row, first, slot, is_block, steps, run_up, stop = _blocks(sizes, cutting, K)
     matrix = load_matrix(matrices, model, K, True)
     length = tl.load(lengths + row, is_block, 0)
     y = filled(0, nus.dtype.element_ty, K.rows, K.width)
-    by_all_unseen, pairs = y, no_pairs(y.dtype, K)
+    by_all_unseen, pairs = y, no_sums(y.dtype, K.width, K)
     symbol = tl.load(symbols + row * steps + tl.minimum(tl.maximum(first + stop - 1 + run_up, 0), steps - 1))
     for k in range(-run_up, stop):
         t = first + stop - 1 - k
@@ -166,7 +173,7 @@ def pull_back(
     store(ended_out, slot, y, is_block, K)
     store(by_unseen_out, slot, by_all_unseen, is_block, K)
     if PAIRS:
-        store_pairs(pairs_out, sizes, pairs, K)
+        store_sums(pairs_out, sizes, pairs, K.width, K)
 
 
 @triton.jit

@@ -17,11 +17,11 @@ from hmmfix.kernels.triton.steps import (
     load_matrix,
     mix,
     model_and_program,
-    no_pairs,
+    no_sums,
     place,
     score,
     store,
-    store_pairs,
+    store_sums,
     times,
     total,
 )
@@ -106,12 +106,13 @@ def forward(
 def backward(
     sizes, matrices, tables, symbols, values, filtered_in, following, stops, last_steps, weights,
     firsts_out, smoothed_out, ratios_out, pairs_out,
-    K: tl.constexpr, RATIOS: tl.constexpr, PAIRS: tl.constexpr,
+    K: tl.constexpr, RATIOS: tl.constexpr, PAIRS: tl.constexpr, SYMBOLS: tl.constexpr,
 ):  # fmt: skip
     """Store the smoothed beliefs times each row's weight. `following` is the ratio past the last step.
 
     It carries the likelihood of the future, scaled at each step by the filter, so no prediction is read.
     With `PAIRS` it sums the weighted pairs; among plain probabilities they still lack the factor A.
+    With a number of `SYMBOLS`, it stores only the sum of the smoothed beliefs for each.
     """
     if tl.load(sizes) == 0:
         return
@@ -120,7 +121,8 @@ def backward(
     stop, last_step, first = tl.load(stops + row, is_row, 0), tl.load(last_steps + row), row * steps
     weight, later = tl.load(weights + row)[:, None], load(following, row, K)
     later = tl.where((stop > 0)[:, None], later, K.zero)
-    pairs = no_pairs(later.dtype, K)
+    pairs = no_sums(later.dtype, K.width, K)
+    by_symbol = no_sums(later.dtype, SYMBOLS, K) if SYMBOLS else 0
 
     symbol, x = fetch(symbols, values, first + steps - 1, K)
     for back in range(steps):
@@ -130,6 +132,7 @@ def backward(
             load(filtered_in, first + t, K),
             score(tables, values, model, first + t, symbol, x, K),
         )
+        seen = symbol
         symbol, x = fetch(symbols, values, first + tl.maximum(t - 1, 0), K)
         evidence = tl.where((t == last_step)[:, None], K.one, mix(later, matrix, K))
         filtered = tl.where((t < stop)[:, None], filtered, K.zero)
@@ -138,7 +141,11 @@ def backward(
         is_possible = filtered >= K.tiny if K.sum == "plain" else filtered > K.zero
         evidence, ratio = tl.where(is_possible, times(evidence, scale, K), K.zero), times(later, scale, K)
         smoothed = filtered * evidence if K.sum == "plain" else tl.exp(filtered + evidence)
-        store(smoothed_out, first + t, smoothed * weight, is_row, K)
+        if SYMBOLS:
+            is_seen = (seen[:, None] == tl.arange(0, SYMBOLS)[None, :]).to(smoothed.dtype)
+            by_symbol = add_outer_products(by_symbol, is_seen, smoothed * weight, K)
+        else:
+            store(smoothed_out, first + t, smoothed * weight, is_row, K)
         if t == 0:
             store(firsts_out, row, smoothed, is_row, K)
         if RATIOS:
@@ -150,7 +157,9 @@ def backward(
         later = times(evidence, likelihoods(scores, K)[0], K)
 
     if PAIRS:
-        store_pairs(pairs_out, sizes, pairs, K)
+        store_sums(pairs_out, sizes, pairs, K.width, K)
+    if SYMBOLS:
+        store_sums(smoothed_out, sizes, by_symbol, SYMBOLS, K)
 
 
 @triton.jit

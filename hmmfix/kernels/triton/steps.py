@@ -97,11 +97,12 @@ def mix(beliefs, matrix, K: tl.constexpr):
 
 
 @triton.jit
-def no_pairs(dtype: tl.constexpr, K: tl.constexpr):
+def no_sums(dtype: tl.constexpr, HEIGHT: tl.constexpr, K: tl.constexpr):
+    """Return zeros for `add_outer_products`. Off the tensor cores, each row has sums of its own."""
     if K.on_tensor_cores:
-        return filled(0, dtype, K.width, K.width)
+        return filled(0, dtype, HEIGHT, K.width)
     else:
-        return filled(0, dtype, K.rows, K.width)[:, :, None] + filled(0, dtype, K.width)[None, None, :]
+        return filled(0, dtype, K.rows, HEIGHT)[:, :, None] + filled(0, dtype, K.width)[None, None, :]
 
 
 @triton.jit
@@ -113,15 +114,15 @@ def add_outer_products(sums, a, b, K: tl.constexpr):
 
 
 @triton.jit
-def store_pairs(out, sizes, sums, K: tl.constexpr):
-    """Store this program's share of `[models, programs, width, width]`."""
-    models = tl.load(sizes)
-    place = (tl.program_id(0) % models) * (tl.num_programs(0) // models) + tl.program_id(0) // models
-    cell = tl.arange(0, K.width)[:, None] * K.width + tl.arange(0, K.width)[None, :]
+def store_sums(out, sizes, sums, HEIGHT: tl.constexpr, K: tl.constexpr):
+    """Store this program's share of `[models, programs, HEIGHT, width]`."""
+    model, program = model_and_program(sizes)
+    out += (model * (tl.num_programs(0) // tl.load(sizes)) + program) * HEIGHT * K.width
+    cell = tl.arange(0, HEIGHT)[:, None] * K.width + tl.arange(0, K.width)[None, :]
     if K.on_tensor_cores:
-        tl.store(out + place.to(tl.int64) * K.width * K.width + cell, sums)
+        tl.store(out + cell, sums)
     else:
-        tl.store(out + place.to(tl.int64) * K.width * K.width + cell, tl.sum(sums, 0))
+        tl.store(out + cell, tl.sum(sums, 0))
 
 
 @triton.jit
