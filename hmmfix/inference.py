@@ -154,7 +154,8 @@ def filter(
     answer = engine.run(verbs.Filter(with_predicted=is_now), model, batch)
     filtered, predicted = answer.by_step if is_now else (answer.by_step, None)
     if dynamics.regressors.width:
-        predicted = _unknown_at_end(answer).by_step[1]
+        results = [result._replace(by_step=result.by_step[1]) for result in answer.results]
+        predicted = _unknown_at_end(answer._replace(results=results)).by_step
     # `predicted` is computed from these later, so editing them would change it.
     for array in filtered if isinstance(filtered, list) else [filtered]:
         if isinstance(array, np.ndarray):
@@ -170,8 +171,12 @@ def _unknown_at_end(answer: engine.Answer) -> engine.Answer:
     def blanked(result: Result, group: Group) -> Result:
         def blank(array: AnyArray) -> AnyArray:
             is_last = np.arange(array.shape[1])[None] == group.lengths[:, None] - 1
-            xp = np if isinstance(array, np.ndarray) and isinstance(is_last, np.ndarray) else jnp
-            return xp.where(is_last[..., None], np.nan if array.dtype.kind == "f" else -1, array)
+            unknown = np.nan if array.dtype.kind == "f" else -1
+            if not (isinstance(array, np.ndarray) and isinstance(is_last, np.ndarray)):
+                return jnp.where(is_last[..., None], unknown, array)
+            array = np.require(array, requirements="W")
+            array[is_last] = unknown
+            return array
 
         return result._replace(by_step=jax.tree.map(blank, result.by_step))
 

@@ -17,7 +17,7 @@ from hmmfix.emissions.laws import Law
 from hmmfix.kernels.semirings import Scaled
 from hmmfix.model import HMM
 from hmmfix.parameters import require_whole
-from hmmfix.pseudo_residuals import log_shares
+from hmmfix.pseudo_residuals import shares
 from hmmfix.pytree import is_traced
 from hmmfix.sampling import sample
 from hmmfix.transitions import Transition
@@ -185,7 +185,7 @@ class _Outlook:
 
     def cdf(self, values: np.ndarray) -> np.ndarray:
         found = self._by_column(
-            lambda law: np.exp(law.log_tails(values[:, None]).lower),
+            lambda law: law.tails(values[:, None]).lower,
             lambda drawn: np.stack([(drawn <= value).sum(0) for value in values]) / (~np.isnan(drawn)).sum(0),
         )
         return self._shaped(found)
@@ -214,8 +214,8 @@ class _Outlook:
         exact: np.ndarray | None = None,
     ) -> Float[np.ndarray, "... n T D"]:
         """Compute something from each column's law, or where that is unknown from `exact` or from draws."""
-        shape, logs = self._beliefs.shape[:2], log_shares(self._beliefs).reshape(-1, self.model.num_states)
-        found = np.stack([of_law(law.mixed(logs)) for law in self._laws(self._steps)], -1)
+        shape, weights = self._beliefs.shape[:2], shares(self._beliefs).reshape(-1, self.model.num_states)
+        found = np.stack([of_law(law.mixed(weights)) for law in self._laws(self._steps)], -1)
         found = found.reshape(found.shape[:-2] + shape + found.shape[-1:])
         if shape[1] > 1 and self._has_lags.any():
             later = of_draws(self._drawn) if exact is None else exact

@@ -15,8 +15,11 @@ from hmmfix.engine import verbs
 from hmmfix.model import HMM
 from hmmfix.parameters import require_whole
 from hmmfix.pytree import is_traced
+from hmmfix.threads import side_by_side
 
-_NUMBERS_AT_ONCE = 1 << 17
+_NUMBERS_AT_ONCE = 1 << 16
+# A tail this many deviations out is near to underflow, so it is found again in logarithms.
+_FAR = 35
 # Data that was simulated from the same seed must not share its random numbers with the residuals.
 _OWN_STREAM = 0x7265736964
 
@@ -40,11 +43,9 @@ def residuals(
     rng, emission = np.random.default_rng([require_whole("seed", seed), _OWN_STREAM]), model.emission
     found = []
     for group, beliefs in zip(batch.groups, _beliefs_before(model, batch), strict=True):
-        steps, columns = steps_with_gaps(model, group), len(emission.by_column())
-        scores = np.full((len(steps), columns), np.nan)
-        seen = np.flatnonzero(~np.isnan(steps[:, :columns]).all(1))
-        for at in in_chunks(seen, model.num_states):
-            scores[at] = _scores(emission, steps[at], beliefs.reshape(len(steps), -1)[at], rng)
+        scores = _of_steps(
+            emission, steps_with_gaps(model, group), beliefs.reshape(-1, model.num_states), rng
+        )
         found.append(scores.reshape(*group.values.shape[:2], *emission.event_shape))
     return batch.per_step(found)
 
@@ -66,15 +67,11 @@ def steps_with_gaps(model: HMM, group: Group) -> Float[np.ndarray, "n*T columns"
     return steps
 
 
-def in_chunks(places: np.ndarray, width: int) -> Iterator[np.ndarray]:
-    size = max(_NUMBERS_AT_ONCE // width, 1)
-    return (places[start : start + size] for start in range(0, len(places), size))
-
-
-def log_shares(beliefs: np.ndarray) -> np.ndarray:
-    """Return log-beliefs given that the sequence goes on, which are NaN after an impossible step."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.log(beliefs / beliefs.sum(-1, np.float64, keepdims=True))
+def shares(beliefs: np.ndarray) -> np.ndarray:
+    """Return the beliefs given that the sequence goes on, which are NaN after an impossible step."""
+    beliefs = np.asarray(beliefs, np.float64)
+    with np.errstate(invalid="ignore"):
+        return beliefs / np.einsum("...d->...", beliefs)[..., None]
 
 
 def _beliefs_before(model: HMM, batch: Batch) -> Iterator[Float[np.ndarray, "n T d"]]:
@@ -94,25 +91,48 @@ def _beliefs_before(model: HMM, batch: Batch) -> Iterator[Float[np.ndarray, "n T
         yield beliefs
 
 
-def _scores(
+def _of_steps(
     emission: Emission, steps: np.ndarray, beliefs: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    from scipy.special import ndtri_exp
+) -> Float[np.ndarray, "steps columns"]:
+    """Score the steps in chunks that stay in cache, on every core."""
+    observed = steps[:, : len(emission.by_column())]
+    scores, size = np.full(observed.shape, np.nan), max(_NUMBERS_AT_ONCE // beliefs.shape[1], 1)
+    seen = np.flatnonzero(~np.isnan(observed).all(1))
+    uniforms = rng.random((len(seen), observed.shape[1]))
 
-    laws, logs, scores = emission.laws(steps.reshape(-1, *emission.step_shape)), log_shares(beliefs), []
-    for law, x in zip(laws, steps.T, strict=False):
-        lower, upper = _tails(law.mixed(logs), np.nan_to_num(x), rng)
+    def fill(start: int) -> None:
+        at = seen[start : start + size]
+        given = steps.take(at, 0), shares(beliefs.take(at, 0)), uniforms[start : start + size]
+        found = _scores(emission, *given, in_logs=False)
+        if len(far := np.unique(np.nonzero(abs(found) > _FAR)[0])):
+            found[far] = _scores(emission, *(array[far] for array in given), in_logs=True)
+        scores[at] = found
+
+    side_by_side(fill, range(0, len(seen), size))
+    return scores
+
+
+def _scores(
+    emission: Emission, steps: np.ndarray, weights: np.ndarray, uniforms: np.ndarray, in_logs: bool
+) -> np.ndarray:
+    from scipy.special import ndtri, ndtri_exp
+
+    laws, scores = emission.laws(steps.reshape(-1, *emission.step_shape)), []
+    for law, x, uniform in zip(laws, steps.T, uniforms.T, strict=False):
+        lower, upper = _tails(law.mixed(weights), np.nan_to_num(x), uniform, in_logs)
         # The smaller tail is the one that still has its digits.
-        score = np.where(lower < upper, 1, -1) * ndtri_exp(np.minimum(lower, upper))
-        scores.append(np.where(np.isnan(x), np.nan, score))
+        score = (ndtri_exp if in_logs else ndtri)(np.minimum(lower, upper))
+        scores.append(np.where(np.isnan(x), np.nan, np.copysign(score, (lower >= upper) - 0.5)))
     return np.stack(scores, -1)
 
 
-def _tails(law: Law, x: np.ndarray, rng: np.random.Generator) -> Tails:
-    upto = law.log_tails(x)
+def _tails(law: Law, x: np.ndarray, share: np.ndarray, in_logs: bool) -> Tails:
+    """Return the tails at a point that has this share of the probability of x below it."""
+    tails = law.log_tails if in_logs else law.tails
     if not law.has_atoms:
-        return upto
-    below, share = law.log_tails(np.nextafter(x, -np.inf) - np.finfo(float).tiny), rng.random(len(x))
+        return tails(x)
+    pairs = zip(tails(np.nextafter(x, -np.inf) - np.finfo(float).tiny), tails(x), strict=True)
+    if not in_logs:
+        return Tails(*((1 - share) * below + share * upto for below, upto in pairs))
     with np.errstate(divide="ignore", invalid="ignore"):
-        pairs = zip(below, upto, strict=True)
         return Tails(*(np.logaddexp(np.log1p(-share) + a, np.log(share) + b) for a, b in pairs))

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import proclimits
 
@@ -14,3 +16,11 @@ def thread_count() -> int:
         return int(asked)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, math.ceil(proclimits.get_cpu_limit() or cores))
+
+
+def side_by_side[A, B](function: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
+    """Map a function that spends its time in NumPy over all the cores."""
+    if len(arguments) < 2:
+        return list(map(function, arguments))
+    with ThreadPoolExecutor(thread_count()) as pool:
+        return list(pool.map(function, arguments))

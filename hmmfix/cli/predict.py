@@ -25,10 +25,10 @@ def _next_number(model: HMM, column: int, belief: Any) -> dict[str, Any]:
     """The family's law mixes the states, since angles do not average as other numbers do."""
     import numpy as np
 
-    from hmmfix.pseudo_residuals import log_shares
+    from hmmfix.pseudo_residuals import shares
 
     law = model.emission.laws(np.full((1, *model.emission.step_shape), np.nan))[column]
-    mean, variance = law.mixed(log_shares(belief[None])).moments()
+    mean, variance = law.mixed(shares(belief[None])).moments()
     return {"mean": mean.item(), "deviation": variance.item() ** 0.5}
 
 

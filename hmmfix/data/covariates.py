@@ -77,8 +77,12 @@ def of_transition(batch: Batch, regressors: Regressors, given: Any) -> Batch:
     for group, covariates in zip(batch.groups, read_for_moves(batch, regressors, given), strict=True):
         xp, steps = namespace([group.values, covariates, group.lengths]), np.arange(covariates.shape[1])
         # No move follows the last step, so its own covariates stand in.
-        has_next = (steps[None] + 1 < group.lengths[:, None])[..., None]
-        following = xp.where(has_next, xp.roll(covariates, -1, 1), covariates)
+        has_next = steps[None] + 1 < group.lengths[:, None]
+        following = xp.roll(covariates, -1, 1)
+        if xp is np:  # Far quicker than choosing along so short an axis.
+            following[~has_next] = covariates[~has_next]
+        else:
+            following = xp.where(has_next[..., None], following, covariates)
         widened.append(
             group._replace(values=xp.concatenate([_as_columns(group.values), covariates, following], 2))
         )

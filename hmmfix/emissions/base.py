@@ -122,7 +122,7 @@ class Emission(Part):
         """Return P(column <= its value in `x[n, *step_shape]`) in each state."""
         steps = np.asarray(x, np.float64)
         columns = zip(self.laws(steps), steps.reshape(len(steps), -1).T, strict=False)
-        found = [np.exp(law.log_tails(column[:, None]).lower) for law, column in columns]
+        found = [law.tails(column[:, None]).lower for law, column in columns]
         return np.stack(found, -1).reshape(len(steps), self.num_states, *self.event_shape)
 
     def moments(self) -> tuple[np.ndarray, np.ndarray] | None:

@@ -37,8 +37,8 @@ class VonMisesLaw(Law):
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         return _circular_moments(self.resultant())
 
-    def mixed(self, log_weights: np.ndarray) -> Law:
-        return _CircularMixture(self, log_weights)
+    def mixed(self, weights: np.ndarray) -> Law:
+        return _CircularMixture(self, weights)
 
     def log_tails(self, x: np.ndarray) -> Tails:
         start, along = wrapped(self.centre + math.pi - self.means), wrapped(x - self.centre) + math.pi
@@ -86,10 +86,10 @@ def _circular_moments(resultant: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class _CircularMixture(Mixture):
     is_circular = True
 
-    def __init__(self, law: VonMisesLaw, log_weights: np.ndarray) -> None:
-        self.resultant = (np.exp(log_weights) * law.resultant()).sum(-1)
+    def __init__(self, law: VonMisesLaw, weights: np.ndarray) -> None:
+        self.resultant = (weights * law.resultant()).sum(-1)
         self.centre = np.angle(self.resultant)
-        super().__init__(VonMisesLaw(law.means, law.concentrations, self.centre[..., None]), log_weights)
+        super().__init__(VonMisesLaw(law.means, law.concentrations, self.centre[..., None]), weights)
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         return _circular_moments(self.resultant)

@@ -12,11 +12,13 @@ from numpy.typing import ArrayLike
 
 # Under this, a tail that was computed before its logarithm was taken has lost digits to underflow.
 _LEAST_LOG_TAIL = -690.0
+# Up to this, 1 minus a lower tail loses at most three of its sixteen digits.
+_NEAR_ONE = 0.999
 _SIGN_BIT = np.iinfo(np.int64).min
 
 
 class Tails(NamedTuple):
-    """log P(X <= x) and log P(X > x). Either would round to 0 where the other still has all its digits."""
+    """P(X <= x) and P(X > x), or their logarithms. One rounds to 1 where the other has its digits."""
 
     lower: np.ndarray
     upper: np.ndarray
@@ -29,17 +31,21 @@ class Law:
     def log_tails(self, x: np.ndarray) -> Tails:
         raise NotImplementedError
 
+    def tails(self, x: np.ndarray) -> Tails:
+        """Return the tails themselves, which are quicker to mix but underflow far out."""
+        return Tails(*map(np.exp, self.log_tails(x)))
+
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the variance, or NaN if they are not known."""
         return np.array(np.nan), np.array(np.nan)
 
-    def mixed(self, log_weights: np.ndarray) -> "Law":
+    def mixed(self, weights: np.ndarray) -> "Law":
         """Return the law if the last axis is drawn with these probabilities."""
-        return Mixture(self, log_weights)
+        return Mixture(self, weights)
 
     def mass(self, edges: np.ndarray) -> np.ndarray:
         """Return the probability between each of the edges on the first axis and the next."""
-        return np.diff(np.exp(self.log_tails(edges).lower), axis=0)
+        return np.diff(self.tails(edges).lower, axis=0)
 
     def quantile(self, levels: np.ndarray) -> np.ndarray:
         """Return the least x with P(X <= x) >= level."""
@@ -83,13 +89,32 @@ class SciPyLaw(Law):
         self.family, self.shapes, self.keywords = getattr(stats, name), shapes, location_and_scale
         self.has_atoms = isinstance(self.family, stats.rv_discrete)
 
-    def _call(self, method: str, x: np.ndarray) -> np.ndarray:
-        return getattr(self.family, method)(x, *self.shapes, **self.keywords)
+    def _at(self, x: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, list, dict]:
+        """Return the chosen entries of `x`, and the family's arguments there."""
+        x, *shapes = (np.broadcast_to(array, chosen.shape)[chosen] for array in (x, *self.shapes))
+        keywords = {key: np.broadcast_to(a, chosen.shape)[chosen] for key, a in self.keywords.items()}
+        return x, shapes, keywords
+
+    def tails(self, x: np.ndarray) -> Tails:
+        is_steady = max(map(np.ndim, (*self.shapes, *self.keywords.values()))) <= 1
+        if not (self.has_atoms and is_steady and np.shape(x)[-1:] == (1,)):
+            return self._tails(x)
+        counts, places = np.unique(np.floor(x[..., 0]), return_inverse=True)  # Counts repeat.
+        return Tails(*(tail.take(places, 0) for tail in self._tails(counts[:, None])))
+
+    def _tails(self, x: np.ndarray) -> Tails:
+        x = np.floor(x) if self.has_atoms else x
+        with np.errstate(all="ignore"):
+            lower = np.asarray(self.family.cdf(x, *self.shapes, **self.keywords))
+            upper, is_near_one = 1 - lower, lower > _NEAR_ONE
+            x, shapes, keywords = self._at(x, is_near_one)
+            upper[is_near_one] = self.family.sf(x, *shapes, **keywords)
+        return Tails(lower, upper)
 
     def log_tails(self, x: np.ndarray) -> Tails:
         x = np.floor(x) if self.has_atoms else x
         with np.errstate(all="ignore"):
-            lower, upper = np.log(self._call("cdf", x)), np.log(self._call("sf", x))
+            lower, upper = map(np.log, self.tails(x))
             if (is_lost := lower < _LEAST_LOG_TAIL).any():
                 lower[is_lost] = self._far_tail(x, is_lost, -1)
             if (is_lost := upper < _LEAST_LOG_TAIL).any():
@@ -98,8 +123,7 @@ class SciPyLaw(Law):
 
     def _far_tail(self, x: np.ndarray, chosen: np.ndarray, outward: int) -> np.ndarray:
         """Return the log of the tail from `x` on, where the density falls off as good as geometrically."""
-        x, *shapes = (np.broadcast_to(array, chosen.shape)[chosen] for array in (x, *self.shapes))
-        keywords = {key: np.broadcast_to(a, chosen.shape)[chosen] for key, a in self.keywords.items()}
+        x, shapes, keywords = self._at(x, chosen)
         log_density = self.family.logpmf if self.has_atoms else self.family.logpdf
         if self.has_atoms:
             step = 1
@@ -120,10 +144,20 @@ class Normal(Law):
     def __init__(self, means: np.ndarray, deviations: np.ndarray) -> None:
         self.means, self.deviations = means, deviations
 
+    def standardised(self, x: np.ndarray) -> np.ndarray:
+        return (x - self.means) / self.deviations
+
+    def tails(self, x: np.ndarray) -> Tails:
+        from scipy.special import ndtr
+
+        z = self.standardised(x)
+        lesser = ndtr(-abs(z))
+        return Tails(abs((z > 0) - lesser), abs((z <= 0) - lesser))
+
     def log_tails(self, x: np.ndarray) -> Tails:
         from scipy.special import log_ndtr
 
-        z = (x - self.means) / self.deviations
+        z = self.standardised(x)
         return Tails(log_ndtr(z), log_ndtr(-z))
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
@@ -137,16 +171,19 @@ class Table(Law):
 
     def __init__(self, probs: np.ndarray) -> None:
         self.probs, none = probs, np.zeros((*probs.shape[:-1], 1))
-        with np.errstate(divide="ignore"):
-            self.tails = Tails(
-                np.log(np.concatenate([none, probs.cumsum(-1)], -1)),
-                np.log(np.concatenate([none, probs[..., ::-1].cumsum(-1)], -1)[..., ::-1]),
-            )
+        below, above = (np.concatenate([none, part.cumsum(-1)], -1) for part in (probs, probs[..., ::-1]))
+        self._tails = Tails(below, above[..., ::-1])
+
+    def tails(self, x: np.ndarray) -> Tails:
+        counted = np.floor(np.nan_to_num(x)).clip(-1, self.probs.shape[-1] - 1).astype(int) + 1
+        if self.probs.ndim == 2 and counted.shape[-1:] == (1,):  # Whole rows are far quicker to gather.
+            return Tails(*(tail.T.take(counted[..., 0], 0) for tail in self._tails))
+        index = (*np.indices(self.probs.shape[:-1], sparse=True), counted)
+        return Tails(*(tail[index] for tail in self._tails))
 
     def log_tails(self, x: np.ndarray) -> Tails:
-        counted = np.floor(np.nan_to_num(x)).clip(-1, self.probs.shape[-1] - 1).astype(int) + 1
-        index = (*np.indices(self.probs.shape[:-1], sparse=True), counted)
-        return Tails(*(tail[index] for tail in self.tails))
+        with np.errstate(divide="ignore"):
+            return Tails(*map(np.log, self.tails(x)))
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         symbols = np.arange(self.probs.shape[-1])
@@ -157,14 +194,19 @@ class Table(Law):
 class Mixture(Law):
     """`law` with its last axis drawn at random."""
 
-    def __init__(self, law: Law, log_weights: np.ndarray) -> None:
-        self.law, self.log_weights, self.has_atoms = law, log_weights, law.has_atoms
+    def __init__(self, law: Law, weights: np.ndarray) -> None:
+        self.law, self.weights, self.has_atoms = law, weights, law.has_atoms
+
+    def tails(self, x: np.ndarray) -> Tails:
+        return Tails(*(np.einsum("...d,...d", self.weights, tail) for tail in self.law.tails(x[..., None])))
 
     def log_tails(self, x: np.ndarray) -> Tails:
-        return Tails(*(_log_sum(self.log_weights + tail) for tail in self.law.log_tails(x[..., None])))
+        with np.errstate(divide="ignore"):
+            log_weights = np.log(self.weights)
+        return Tails(*(_log_sum(log_weights + tail) for tail in self.law.log_tails(x[..., None])))
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        weights = np.exp(self.log_weights)
+        weights = self.weights
         # A state that cannot occur may have no finite moments.
         means, variances = (np.where(weights == 0, 0, moment) for moment in self.law.moments())
         with np.errstate(invalid="ignore"):

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from hmmfix.constraints import POSITIVE, REAL
 from hmmfix.emissions.base import Weights
 from hmmfix.emissions.gaussian import LOG_2PI, Gaussian
-from hmmfix.emissions.laws import Law, Normal, Tails
+from hmmfix.emissions.laws import Law, Normal
 from hmmfix.emissions.moments import Moments
 from hmmfix.emissions.univariate import Univariate
 from hmmfix.part import Estimate, Limits
@@ -89,9 +89,9 @@ def _as_gaussians(limits: Limits) -> Limits:
 
 
 class _LogNormalLaw(Normal):
-    def log_tails(self, x: np.ndarray) -> Tails:
+    def standardised(self, x: np.ndarray) -> np.ndarray:
         with np.errstate(divide="ignore"):
-            return super().log_tails(np.log(np.maximum(x, 0)))
+            return super().standardised(np.log(np.maximum(x, 0)))
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         with np.errstate(over="ignore"):

@@ -87,9 +87,8 @@ class GaussianMixture(Emission):
 
     def laws(self, steps: np.ndarray) -> list[Law]:
         means, variances = (np.moveaxis(self._by_state(m), -1, 0) for m in self.components.moments())
-        with np.errstate(divide="ignore"):
-            log_weights = np.log(self.choice.table.on_host())
-        return [law.mixed(log_weights) for law in map(Normal, means, np.sqrt(variances), strict=True)]
+        weights = self.choice.table.on_host()
+        return [law.mixed(weights) for law in map(Normal, means, np.sqrt(variances), strict=True)]
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         weights = self.choice.table.on_host()[..., None]

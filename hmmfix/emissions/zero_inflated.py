@@ -234,6 +234,10 @@ class _WithZeros(Law):
     def __init__(self, law: Law, others: np.ndarray, zeros: np.ndarray) -> None:
         self.law, self.shares = law, (others, zeros)
 
+    def tails(self, x: np.ndarray) -> Tails:
+        (others, zeros), (lower, upper) = self.shares, self.law.tails(x)
+        return Tails(others * lower + zeros * (x >= 0), others * upper + zeros * (x < 0))
+
     def log_tails(self, x: np.ndarray) -> Tails:
         with np.errstate(divide="ignore", invalid="ignore"):
             others, zeros = map(np.log, self.shares)

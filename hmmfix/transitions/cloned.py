@@ -22,6 +22,7 @@ from hmmfix.part import Estimate, Layout, Limits, require_keys
 from hmmfix.probabilities import TINY, LargeTable, Probabilities
 from hmmfix.pytree import is_traced
 from hmmfix.regressors import Regressors
+from hmmfix.threads import side_by_side
 from hmmfix.transitions.base import Inputs, StandIn, Transition
 from hmmfix.transitions.mixing import Mixing
 
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 _MOST_TO_EXPAND = 512
 _MOST_ITERATIONS = 3000
+_STEPS_AT_ONCE = 1 << 15
 
 
 class _Bounded(Mixing):
@@ -187,11 +189,18 @@ class Cloned(Transition):
                     0,
                 )
             # Pages of zeros that are never written to take no memory.
-            found = np.zeros((*groups.shape, self.num_states), beliefs.dtype)
-            for group in np.unique(groups[groups >= 0]):
-                first, size = clones.members[group, 0], clones.sizes[group]
-                found[groups == group, first : first + size] = beliefs[groups == group, :size]
-            return found
+            found = np.zeros((groups.size, self.num_states), beliefs.dtype)
+            of_steps, slots = groups.ravel(), beliefs.reshape(groups.size, clones.width)
+
+            def fill(start: int) -> None:
+                part = of_steps[start : start + _STEPS_AT_ONCE]
+                for group in np.flatnonzero(np.bincount(part[part >= 0])):
+                    first, size = clones.members[group, 0], clones.sizes[group]
+                    at = start + np.flatnonzero(part == group)
+                    found[at, first : first + size] = slots.take(at, 0)[:, :size]
+
+            side_by_side(fill, range(0, groups.size, _STEPS_AT_ONCE))
+            return found.reshape(*groups.shape, self.num_states)
 
         by_step, totals, first = result.by_step, result.totals, None
         if verb.path:
