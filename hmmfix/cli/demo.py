@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -25,6 +26,7 @@ _PROMPTS = ("the value of th", "a new objec", "when it is calle", "the functio")
 _STATES_LISTED = 8
 _FOR_TWO_STATES = 10_000
 _CLONED_STATES, _CHARACTERS_A_CLONE = 1024, 100
+_CLONED_UPDATES = 24  # A full fit takes seven times as many, and gains 0.06 nats a character.
 
 
 def english() -> tuple[str, str]:
@@ -89,20 +91,29 @@ def demo(
     training, held_out = map(alphabet.encode, english())
     training = training[:characters]
     note(f"Fitting {counted(states, 'state')} to {len(training):,} characters of Python's own help pages.")
-    start = time.perf_counter()
-    with progress_bar() as progress:
+    clones = min(_CLONED_STATES, len(training) // _CHARACTERS_A_CLONE)
+    # Each question to a model is mostly compiling, which goes on aside while the next model is fitted.
+    with progress_bar() as progress, ThreadPoolExecutor(1) as aside:
+
+        def fitted(symbols: np.ndarray, size: int, **options: Any) -> tuple[HMM, float]:
+            start = time.perf_counter()
+            fit = hf.fit(symbols, size, alphabet=alphabet, seed=seed, progress=progress, **options)
+            if fit.status == "interrupted":
+                raise KeyboardInterrupt
+            return fit.model, time.perf_counter() - start
+
+        cloned, cloned_seconds = fitted(training, clones, structure="cloned", max_iterations=_CLONED_UPDATES)
+        of_cloned = aside.submit(hf.log_likelihood, cloned, held_out)
+        predicted = aside.submit(lambda: {prompt: _likeliest(cloned, prompt) for prompt in _PROMPTS})
+        written = aside.submit(hf.sample, seed, cloned, 76)
         # Mini-batches alone come close to the polished fit in a fraction of its time.
-        options: dict[str, Any] = {"alphabet": alphabet, "seed": seed, "progress": progress}
-        model = hf.fit(training, states, method="stepwise", starts=1, polish=False, **options).model
-        seconds = time.perf_counter() - start
-        smallest = hf.fit(training[:_FOR_TWO_STATES], 2, starts=8, **options).model
-        start, clones = time.perf_counter(), min(_CLONED_STATES, len(training) // _CHARACTERS_A_CLONE)
-        cloned = hf.fit(training, clones, structure="cloned", **options).model
-        cloned_seconds = time.perf_counter() - start
-    losses = baseline_losses(training, held_out)
-    for name, fitted in (("hmm", model), ("cloned", cloned)):
-        losses[name] = -hf.log_likelihood(fitted, held_out) / len(held_out)
-    predictions = {prompt: _likeliest(cloned, prompt) for prompt in _PROMPTS}
+        model, seconds = fitted(training, states, method="stepwise", starts=1, polish=False)
+        of_model = aside.submit(hf.log_likelihood, model, held_out)
+        explained = aside.submit(explain_past, model, _PROMPTS[0])
+        smallest = fitted(training[:_FOR_TWO_STATES], 2, starts=8)[0]
+    losses, predictions = baseline_losses(training, held_out), predicted.result()
+    for name, total in (("hmm", of_model), ("cloned", of_cloned)):
+        losses[name] = -total.result() / len(held_out)
     speed = _throughput(model, training)
     if as_json:
         speeds = {"fit_seconds": seconds, "cloned_fit_seconds": cloned_seconds, "symbols_per_second": speed}
@@ -122,10 +133,10 @@ def demo(
         for prompt, law in predictions.items()
     )
     print("\nWhat it writes")
-    print(repr("".join(LETTERS[code] for code in np.asarray(hf.sample(seed, cloned, 76).observations))))
+    print(repr("".join(LETTERS[code] for code in np.asarray(written.result().observations))))
     print(f"\nSpeed on this {jax.default_backend().upper()}")
     print(f"The fit took {seconds:.1f} s and the cloned one {cloned_seconds:.1f} s, compiling included.")
     print(f"Scoring with {counted(states, 'state')} runs at {speed / 1e6:.1f} million symbols a second.")
     print(f"\nOne prediction of the {states} states, split exactly into what each past letter contributed")
-    print_explanation(explain_past(model, _PROMPTS[0]), 4)
+    print_explanation(explained.result(), 4)
     print("\nNow your own data: hmmfix fit FILE --states 2:6")

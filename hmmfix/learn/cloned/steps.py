@@ -112,7 +112,7 @@ def _shares(counts: Array, axis: int = -1) -> Array:
 
 
 @functools.partial(jax.jit, donate_argnums=2, keep_unused=True)
-def maximise(shards: list[Tables], layout: Layout, spent: Tables | None) -> Tables:
+def maximise(shards: list[Tables], layout: Layout, spent: Tables) -> Tables:
     """Each clone backs off to its group, and each pair of groups to all that enters its target.
 
     The result takes the memory of the `spent` tables.

@@ -114,6 +114,8 @@ class Training:
         return symbols, contexts
 
     def maximise(self, shards: list[Shard], spent: Tables | None = None) -> Tables:
+        # The first call gets tables to spend too, so that all calls share one program.
+        spent = spent or jax.tree.map(lambda table: np.zeros(table.shape, table.dtype), shards[0].counts)
         return steps.maximise([shard.counts for shard in shards], self.layout, spent)
 
     def update(self, number: int, shards: list[Shard], tables: Tables) -> tuple[list[Shard], Tables, float]:
