@@ -1,8 +1,10 @@
 """Where JAX computes, and computing there at once."""
 
 import contextlib
+import contextvars
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 
@@ -29,6 +31,18 @@ def platform() -> str:
 
 def on_cpu() -> bool:
     return platform() == "cpu"
+
+
+def with_current_settings[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """Give one call in another thread this one's device and precision, and NumPy's handling of errors."""
+    device, has_x64 = jax.default_device.value, jax.enable_x64.value
+    precision = jax.default_matmul_precision.value
+
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        with jax.default_device(device), jax.enable_x64(has_x64), jax.default_matmul_precision(precision):
+            return function(*arguments, **options)
+
+    return functools.partial(contextvars.copy_context().run, call)
 
 
 def _is_debugging() -> bool:

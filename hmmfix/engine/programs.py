@@ -1,6 +1,7 @@
 """Tiles compiled ahead of time, which run at once even while the caller is being traced."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -102,10 +103,18 @@ class Program:
         return jax.tree.unflatten(self._structure, outputs)
 
 
+class _Slot:
+    """Threads that need one program wait while the first of them compiles it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.program: Program | None = None
+
+
 # Each program holds a hundred or more memory mappings, and Linux ends a process at 65,530.
 @functools.lru_cache(maxsize=192)
-def _compile(job: TileFunction, model: Signature, rows: Signature, _precision: str | None) -> Program:
-    return Program(job, model, rows)
+def _slot(job: TileFunction, model: Signature, rows: Signature, _precision: str | None) -> _Slot:
+    return _Slot()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -120,4 +129,8 @@ def _tiled(rows: Signature, size: int, steps: int) -> Signature:
 
 def program_for(job: TileFunction, model: Signature, rows: Signature, size: int, steps: int) -> Program:
     """Return the program for tiles of `size` x `steps` cut from such rows."""
-    return _compile(job, model, _tiled(rows, size, steps), jax.default_matmul_precision.value)
+    tiled = _tiled(rows, size, steps)
+    slot = _slot(job, model, tiled, jax.default_matmul_precision.value)
+    with slot.lock:
+        slot.program = slot.program or Program(job, model, tiled)
+        return slot.program

@@ -1,18 +1,25 @@
 """Choosing the number of states."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hmmfix.data.batch import Batch
 from hmmfix.engine import total_log_likelihood
-from hmmfix.learn.fitting import prepare, solve
+from hmmfix.learn.cloned.text import Text
+from hmmfix.learn.fitting import prepare
+from hmmfix.learn.problem import Problem
 from hmmfix.learn.progress import reporting_steadily
 from hmmfix.learn.result import Fit
 from hmmfix.learn.settings import Settings
+from hmmfix.learn.side_by_side import solve_each
 
+type Report = Callable[[str, int, int], object]
 _PARTS = 5
 
 
@@ -71,30 +78,8 @@ def choose_states(
     everything = [Settings(states, emission, method, seed, **each) for states, each in by_size]
     if not everything:
         raise ValueError("candidates is empty: pass numbers of states, such as range(1, 6)")
-    rows, fits = [], []
-    for settings in map(_naming_its_states, everything):
-        fit = _solved(obs, lengths, settings)[1]
-        status, held_out = fit.status, None
-        if criterion == "held-out" and status != "interrupted":
-            whole, trained = _solved(obs, lengths, settings, _four_fifths)
-            if not (unseen := fit.num_observations - trained.num_observations):
-                raise ValueError("there are too few observations to hold any out")
-            held_out = (trained.log_likelihood - total_log_likelihood(trained.model, whole)) / unseen
-            status = trained.status if trained.status == "interrupted" else status
-        fits.append(fit)
-        rows.append(
-            Row(
-                settings.num_states,
-                fit.log_likelihood,
-                fit.num_parameters,
-                fit.aic,
-                fit.bic,
-                held_out,
-                status,
-            )
-        )
-        if status == "interrupted":
-            break
+    with reporting_steadily(everything[0]) as steady:
+        rows, fits = _table(obs, lengths, everything, criterion == "held-out", steady.progress)
 
     def badness(row: Row) -> tuple[bool, bool, float]:
         score = row.held_out_loss if criterion == "held-out" else getattr(row, criterion)
@@ -103,21 +88,45 @@ def choose_states(
     return Choice(tuple(rows), tuple(fits), fits[rows.index(min(rows, key=badness))])
 
 
-def _solved(
-    obs: Any, lengths: Any, settings: Settings, restrict: Callable[[Batch], Batch] | None = None
-) -> tuple[Batch, Fit]:
-    """Return all the observations, and the fit to those that `restrict` keeps."""
-    with reporting_steadily(settings) as steady:
-        problem = prepare(obs, lengths, steady, restrict)
-        return problem.whole_batch, solve(problem)
+def _table(
+    obs: Any, lengths: Any, candidates: list[Settings], holds_out: bool, report: Report | None
+) -> tuple[list[Row], list[Fit]]:
+    tasks = list(itertools.product(candidates, (None, _four_fifths) if holds_out else (None,)))
+    shares = np.zeros(len(tasks))  # How far each fit has come.
+    wholes: list[Batch] = []
+
+    def problems() -> Iterator[Problem | Text]:
+        for number, (settings, restrict) in enumerate(tasks):
+            progress = report and partial(_report_on_all, report, shares, number, settings.num_states)
+            problem = prepare(obs, lengths, replace(settings, progress=progress), restrict)
+            if restrict:
+                wholes.append(problem.whole_batch)
+            yield problem
+
+    rows, fits = [], []
+    with closing(solve_each(problems())) as solved:
+        for settings, fit in zip(candidates, solved, strict=False):
+            status, held_out = fit.status, None
+            if holds_out and status != "interrupted":
+                trained = next(solved)
+                if not (unseen := fit.num_observations - trained.num_observations):
+                    raise ValueError("there are too few observations to hold any out")
+                on_all = total_log_likelihood(trained.model, wholes.pop(0))
+                held_out = (trained.log_likelihood - on_all) / unseen
+                status = trained.status if trained.status == "interrupted" else status
+            scores = fit.log_likelihood, fit.num_parameters, fit.aic, fit.bic
+            rows.append(Row(settings.num_states, *scores, held_out, status))
+            fits.append(fit)
+            if status == "interrupted":
+                break
+    return rows, fits
 
 
-def _naming_its_states(settings: Settings) -> Settings:
-    if (report := settings.progress) is None:
-        return settings
-    return replace(
-        settings, progress=lambda text, *work: report(f"{settings.num_states} states, {text}", *work)
-    )
+def _report_on_all(
+    report: Report, shares: np.ndarray, number: int, states: int, text: str, done: int, total: int
+) -> None:
+    shares[number] = done / max(total, 1)
+    report(f"{states} states, {text}", int(100 * shares.sum()), 100 * len(shares))
 
 
 def _four_fifths(batch: Batch) -> Batch:

@@ -1,5 +1,6 @@
 """`fit`: start from many guesses, search among them, and polish the best."""
 
+import threading
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -124,14 +125,14 @@ def prepare(
     return Text(obs, lengths, settings, restrict)
 
 
-def solve(problem: Problem | Text) -> Fit:
+def solve(problem: Problem | Text, stop: threading.Event | None = None) -> Fit:
     if isinstance(problem, Text):
         from hmmfix.learn.cloned.running import fit_cloned  # A small fit would feel SciPy's import.
 
         return fit_cloned(problem)
     if problem.settings.adds_durations:
-        return fit_durations(problem, solve)
-    run, budget = Run(problem), Budget(problem)
+        return fit_durations(problem, lambda stage: solve(stage, stop))
+    run, budget = Run(problem, stop), Budget(problem)
 
     def loops() -> None:
         _start(run, budget)

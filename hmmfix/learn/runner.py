@@ -1,5 +1,6 @@
 """What goes on around a fit's loops: its history, held-out loss, progress, checkpoints and Ctrl-C."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -22,8 +23,9 @@ class Run:
     code, and `steps` skips what the checkpoint has behind it.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, stop: threading.Event | None = None) -> None:
         self.problem, self.settings = problem, problem.settings
+        self._stop = stop  # Ctrl-C, for a fit that is not in the main thread.
         self.state, self.was_interrupted = State(), False
         self.inherited: np.ndarray | None = (
             None  # The candidates of a checkpoint that can only serve as starts.
@@ -93,6 +95,8 @@ class Run:
         if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS:
             self._save()
         self._report()
+        if self._stop and self._stop.is_set():
+            raise KeyboardInterrupt
 
     def _counting_agreement(self, state: State) -> State:
         candidates = state.candidates

@@ -104,6 +104,9 @@ SMALL_DATA, SMALL_TILE = 1 << 14, 32
 STEPS_A_CALL = 1 << 13  # Over all its candidates. With fewer, Python takes as long as the call. Timed.
 MANY_SEQUENCES, SHORT_WINDOW = 8, 64  # Small fits.
 
+# Reasoned: Python takes a third or more of a small fit, and runs in one thread at a time.
+MOST_FITS_AT_ONCE = 4
+
 # For one model a class. Reasoned: two of each kind of start, which variants then improve on.
 STARTS_FOR_EACH_GROUP = 8
 

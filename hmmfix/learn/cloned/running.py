@@ -116,18 +116,12 @@ def fit_cloned(text: Text) -> Fit:
     if text.settings.checkpoint is not None:
         storage.require_writable(text.settings.checkpoint)
     run, was_interrupted = _Run(text), False
-    device, has_x64 = jax.default_device.value, jax.enable_x64.value
-
-    def advance() -> None:
-        with jax.default_device(device), jax.enable_x64(has_x64):
-            run.advance()
-
     # An update works in place, so it runs in a thread of its own, where Ctrl-C cannot cut it in half.
     backend.claim()
     with ThreadPoolExecutor(1) as worker:
         try:
             while not run.is_over:
-                worker.submit(advance).result()
+                worker.submit(backend.with_current_settings(run.advance)).result()
                 run.report(f"{_PHASE}, loss {run.losses[-1]:.4f}")
         except KeyboardInterrupt:
             was_interrupted = True
