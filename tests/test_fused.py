@@ -215,6 +215,13 @@ def test_the_backward_kernel_stores_only_counts(d, monkeypatch):
     assert stored["exact.backward"] <= rows * steps * d // 2
 
 
+def test_under_jit_one_verdict_settles_a_batch():
+    model = hf.HMM(*ref.random_parameters(np.random.default_rng(0), "dense", 12, 4))
+    lowered = jax.jit(hf.log_likelihood).lower(model, np.zeros((512, 1024), "i4"))
+    entry = lowered.compile().as_text().partition("\nENTRY")[2]
+    assert entry.count(" conditional(") == 1 and " while(" not in entry
+
+
 def test_the_layers_never_ask_the_host_whether_to_go_on():
     model = hf.HMM(*ref.random_parameters(np.random.default_rng(0), "dense", 12, 4))
     gradient = jax.grad(functools.partial(hf.layered_loss, layers=2))

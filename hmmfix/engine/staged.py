@@ -8,6 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from hmmfix.backend import on_cpu
 from hmmfix.engine import plan
 from hmmfix.engine.executor import Again, Pass, TileFunction
 from hmmfix.engine.tile import Job, Result, Rows
@@ -82,6 +83,9 @@ class Staged:
         if result is None:
             if applies is True:
                 return run(rows)
+            if not on_cpu():  # To branch, an accelerator would have to ask the host.
+                found = run(rows)
+                return found._replace(log_likelihood=jnp.where(applies, found.log_likelihood, jnp.nan))
             blank = _zeros(jax.eval_shape(run, rows))
             unknown = jnp.full_like(blank.log_likelihood, jnp.nan)
             return lax.cond(applies, lambda: run(rows), lambda: blank._replace(log_likelihood=unknown))

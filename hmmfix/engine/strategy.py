@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import PyTree
 
 from hmmfix.backend import eagerly, on_cpu
 from hmmfix.data.arrays import AnyArray
@@ -232,10 +231,14 @@ def solve(executor: Executor, verb: Verb, model: HMM, rows: Rows) -> Result:
         ways = model.memo(verb, lambda: strategies(verb, model, 1, SHORT, True))
     else:
         ways = strategies(verb, model, count, steps, concrete)
-    result: PyTree = None
-    for strategy in ways:
-        run = functools.partial(attempt, executor, verb, model, strategy)
-        result = executor.retry(result, strategy.applies, run, rows)
-        if concrete and is_settled(result):
-            break
-    return result
+    return _in_turn(executor, verb, model, ways, rows)
+
+
+def _in_turn(executor: Executor, verb: Verb, model: HMM, ways: list[Strategy], rows: Rows) -> Result:
+    """Nest the later ways within one retry, so that a staged program asks only once if the first will do."""
+    result = executor.retry(
+        None, ways[0].applies, functools.partial(attempt, executor, verb, model, ways[0]), rows
+    )
+    if len(ways) == 1 or (executor.xp is np and is_settled(result)):
+        return result
+    return executor.retry(result, True, functools.partial(_in_turn, executor, verb, model, ways[1:]), rows)
