@@ -72,6 +72,7 @@ def test_an_impossible_row_leaves_the_others_alone():
     ref.assert_probabilities(found.filtered[0], [[5 / 6, 1 / 6], [0, 0], [0, 0]])
     ref.assert_probabilities(found.filtered[1], hf.filter(model, obs[1]).filtered)
     assert (hf.sample_paths(0, model, obs) == -1).all(1).tolist() == [True, False]
+    assert hf.smooth(model, obs, [3, 1]).smoothed.any(2).tolist() == [[False] * 3, [True, False, False]]
 
 
 def test_top_symbols_are_the_largest_predictions():

@@ -273,7 +273,8 @@ class Smooth(Verb):
             smoothed, first, posterior = found.probabilities, found.first, found.posterior
         else:
             swept, past, future = _sweep_to_smooth(tile)
-            posterior = backward.smooth_back(tile.chain.moves, past, future, self.counts or self.pairs)
+            swept_to = None if self.counts or self.pairs else tile.lengths
+            posterior = backward.smooth_back(tile.chain.moves, past, future, swept_to)
             smoothed = tile.batch_first(tile.by_state(posterior.smoothed).astype(tile.dtype))
             first = tile.probabilities(posterior.smoothed[0])
         pairs = (

@@ -54,9 +54,12 @@ class Posterior(NamedTuple):
     ratio: Array
 
 
-def smooth_back(moves: Moves, past: Past, future: Future, ratios: bool = True) -> Posterior:
-    """Smooth the beliefs of a sweep. Those past a sequence's end come out as zeros."""
-    semiring = moves.semiring
+def smooth_back(moves: Moves, past: Past, future: Future, swept_to: Array | None = None) -> Posterior:
+    """Smooth the beliefs of a sweep. Those past a sequence's end come out as zeros.
+
+    Given the lengths that were swept, it keeps no ratios and may overwrite all that the sweep stored.
+    """
+    semiring, in_place = moves.semiring, swept_to is not None
 
     def retreat(later: Array, step: Past) -> tuple[Array, PyTree]:
         t, filtered, predicted = step
@@ -66,14 +69,10 @@ def smooth_back(moves: Moves, past: Past, future: Future, ratios: bool = True) -
         evidence = jnp.maximum(moves.backward(t, ratio), semiring.spread(least))
         joint = semiring.times(filtered, evidence)
         smoothed = semiring.divide(joint, semiring.spread(semiring.total(joint)))
-        return smoothed, (smoothed, ratio if ratios else None)
+        return smoothed, (smoothed, None if in_place else ratio)
 
-    stops = future.stops(semiring, past.steps[-1] + 1) - past.steps[0]
-    if semiring.termwise:
-        found = compiled.scan_until(retreat, future.smoothed, past, stops.max(), True, in_place=not ratios)
-    else:
-        found = lax.scan(retreat, future.smoothed, past, reverse=True)
-    smoothed, ratio = found[1]
+    stops = future.stops(semiring, past.steps[-1] + 1) - past.steps[0] if swept_to is None else swept_to
+    smoothed, ratio = semiring.scan(retreat, future.smoothed, past, stops, True, in_place)[1]
     return Posterior(past.steps, past.filtered, smoothed, ratio)
 
 

@@ -33,11 +33,12 @@ def scan[C](step: Step[C], carry: C, steps: PyTree, reverse: bool = False) -> tu
 
 
 def scan_until[C](
-    step: Step[C], carry: C, steps: PyTree, stop: Array, reverse: bool = False, in_place: bool = False
+    step: Step[C], carry: C, steps: PyTree, stop: Array, reverse: bool, in_place: bool, whole: bool
 ) -> tuple[C, PyTree]:
     """Do as `scan`, over arrays of any size. Steps from `stop` on are skipped, and their outputs are zeros.
 
     With `in_place`, the one output overwrites the last array of `steps`, whose skipped steps stay.
+    Without `whole`, XLA is not asked to compile it as one function.
     """
     arrays, of_inputs = jax.tree.flatten(steps)
     length, step = len(arrays[0]), jax.jit(step)
@@ -66,6 +67,7 @@ def scan_until[C](
     first = jax.tree.map(lambda array: array[0], steps)
     shapes, of_outputs = jax.tree.flatten(step.eval_shape(carry, first)[1])
     outputs = [last] if in_place else [jnp.zeros((length, like.size), like.dtype) for like in shapes]
-    carry, outputs = _whole(functools.partial(lax.fori_loop, np.int32(0), stop, advance))((carry, outputs))
+    loop = functools.partial(lax.fori_loop, np.int32(0), stop, advance)
+    carry, outputs = (_whole(loop) if whole else loop)((carry, outputs))
     stacked = [flat.reshape(length, *like.shape) for flat, like in zip(outputs, shapes, strict=True)]
     return carry, jax.tree.unflatten(of_outputs, stacked)

@@ -86,6 +86,7 @@ class Semiring(ABC):
     looped: bool = False  # Whether the CPU runs the recurrences as compiled loops. Nor have those.
     # Whether sums over states are written out term by term, so that the CPU can compile a whole scan.
     termwise: bool = False
+    lean: bool = False  # Whether other scans too skip padding and work in place, which leaves no derivative.
     zero: ClassVar[float]
     one: ClassVar[float]
     # From this many states on, they fill the registers well enough, and a gather moves whole rows.
@@ -101,11 +102,20 @@ class Semiring(ABC):
         return Scaled(dtype, self.rows_last, termwise=self.termwise)
 
     def scan[C](
-        self, step: compiled.Step[C], carry: C, steps: PyTree, stops: Array, reverse: bool = False
+        self,
+        step: compiled.Step[C],
+        carry: C,
+        steps: PyTree,
+        stops: Array,
+        reverse: bool = False,
+        in_place: bool = False,
     ) -> tuple[C, PyTree]:
-        """Do as `lax.scan`. Steps that lie past every row's stop may be skipped, leaving zeros."""
-        if self.termwise:
-            return compiled.scan_until(step, carry, steps, stops.max(), reverse)
+        """Do as `lax.scan`. Steps that lie past every row's stop may be skipped, leaving zeros.
+
+        With `in_place`, the one output may overwrite the last array of `steps`, and keep its skipped steps.
+        """
+        if self.termwise or self.lean:
+            return compiled.scan_until(step, carry, steps, stops.max(), reverse, in_place, self.termwise)
         return lax.scan(step, carry, steps, reverse=reverse)
 
     @property
