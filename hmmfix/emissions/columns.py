@@ -9,8 +9,9 @@ from jaxtyping import Array, Bool, Float
 
 from hmmfix import parameters
 from hmmfix.alphabet import MISSING
+from hmmfix.backend import on_cpu
 from hmmfix.emissions.base import Emission
-from hmmfix.kernels.semirings import einsum, outer_sum
+from hmmfix.kernels.semirings import Semiring, einsum, outer_sum
 
 _MANY_COLUMNS = 64
 
@@ -18,6 +19,8 @@ _MANY_COLUMNS = 64
 def sum_over_columns(term: Callable[..., Array], x: Array, *tables: Array) -> Float[Array, "n d"]:
     """Add up `term(x, *tables)` over the columns of `x[n, D]` and of tables `[d, D]`, which it broadcasts."""
     x, rows = x.reshape(len(x), -1), [table.reshape(len(table), -1) for table in tables]
+    if x.shape[1] == 1 and on_cpu() and len(rows[0]) < min(len(x), Semiring.many_states):
+        return term(x.T, *rows).T  # The layout of the beliefs, so that no step has to transpose.
     if not 1 < x.shape[1] < min(len(x), _MANY_COLUMNS):
         return term(x[:, None], *(row[None] for row in rows)).sum(-1)
     # A few columns would leave the vector registers half empty, so the observations go there instead.
@@ -27,6 +30,11 @@ def sum_over_columns(term: Callable[..., Array], x: Array, *tables: Array) -> Fl
 def column_sums(weights: Float[Array, "n d"], *columns: Array) -> tuple[Float[Array, "d D"], ...]:
     """Return the weighted sums of each array of columns, in the widest floats, with NaN counted as 0."""
     wide = parameters.widest_float()
+    if on_cpu() and all(part.size == len(part) for part in columns):
+        # So narrow a matrix product takes 2 to 6 times as long as one product for each column.
+        by_state = jax.lax.optimization_barrier(weights.T.astype(wide))
+        known = (jnp.where(jnp.isnan(part), 0, part).astype(wide).ravel() for part in columns)
+        return tuple(einsum("dn,n->d", by_state, column)[:, None] for column in known)
     joined = jnp.concatenate([part.reshape(len(part), -1).astype(wide) for part in columns], 1)
     sums = outer_sum(weights.astype(wide), jnp.where(jnp.isnan(joined), 0, joined))
     return tuple(jnp.split(sums, len(columns), 1))

@@ -15,6 +15,7 @@ from hmmfix.engine.executor import Again, Pass, TileFunction
 from hmmfix.engine.programs import STEP, TOTAL, Program, Signature, flatten, program_for
 from hmmfix.engine.tile import Job, Recursion, Result, Rows
 from hmmfix.model import HMM
+from hmmfix.sizes import aligned
 
 _POOL = ThreadPoolExecutor(plan.THREADS, "hmmfix")
 
@@ -160,9 +161,6 @@ def _add(a: PyTree, b: PyTree) -> PyTree:
 
 
 def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Allocate on a 64-byte boundary, from which JAX takes an array over without copying it."""
     size = int(np.prod(shape)) * dtype.itemsize
     memory.require(size, f"a result of shape {shape}", "pass fewer sequences at a time")
-    raw = np.empty(size + 64, np.uint8)
-    offset = -raw.ctypes.data % 64
-    return raw[offset : offset + size].view(dtype).reshape(shape)
+    return aligned(np.empty, shape, dtype)

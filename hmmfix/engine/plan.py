@@ -62,8 +62,9 @@ def compile_whole[A: Semiring](semiring: A, verb: Verb, model: HMM) -> A:
     """Return the semiring with its recurrences as GPU kernels or compiled loops, where those can run."""
     if verb.is_by_moves and has_compiled_loops(model):
         return replace(semiring, looped=True)
-    if verb.is_by_moves and not isinstance(semiring, LogSum) and is_termwise(model):
-        return replace(semiring, termwise=True)
+    # Those scans leave zeros in the steps that they skip, which are no logarithms of empty beliefs.
+    if verb.is_by_moves and not isinstance(semiring, LogSum) and on_cpu() and model.dynamics.has_one_matrix:
+        return replace(semiring, termwise=is_termwise(model), lean=model.num_states > _MOST_TERMS)
     return fuse(semiring, model)
 
 
@@ -124,11 +125,13 @@ def tile_rows(work: Work, rows: int, steps: int, threads: int) -> int:
     else:
         most = max((memory.device_bytes() or _DEVICE_BYTES) // _SHARE_OF_DEVICE // each, 1)
     tiles = -(-rows // most)
-    if rows * steps * states * max(states // 16, 1) >= _WORTH_A_THREAD and rows >= 16 * threads:
+    is_wide = rows >= threads * min(max(2048 // states, 4), 16)
+    if rows * steps * states * max(states // 16, 1) >= _WORTH_A_THREAD and is_wide:
         tiles = -(-tiles // threads) * threads
     even = max(1, -(-rows // max(tiles, 1)))
     # Just short of this width, a tile would get the slower layout.
-    return MANY_PATHS if tiles > 1 and 0.75 * MANY_PATHS < even < MANY_PATHS else even
+    is_short = 0.75 * MANY_PATHS < even < MANY_PATHS and (states < Semiring.many_states or not on_cpu())
+    return MANY_PATHS if tiles > 1 and is_short else even
 
 
 def _stagger(size: int) -> int:

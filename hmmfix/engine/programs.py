@@ -14,7 +14,7 @@ from hmmfix.compiling import Effort
 from hmmfix.data.arrays import AnyArray
 from hmmfix.engine.executor import TileFunction
 from hmmfix.engine.tile import Job, Result, Rows
-from hmmfix.kernels.semirings import MaxPlus
+from hmmfix.kernels.semirings import MaxPlus, Semiring
 from hmmfix.sizes import pad_axes
 
 ROW, STEP, TOTAL = "row", "step", "total"
@@ -26,6 +26,8 @@ _OPTIONS: dict[str, Any] = {
 }
 # Sums over states are short, and there the library that XLA would call is several times slower.
 _FOR_SHORT_SUMS = _OPTIONS | {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+# It also multiplies a few rows by a large matrix at half the speed of XLA's own product.
+_FOR_FEW_ROWS = _OPTIONS | {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 class Signature(NamedTuple):
@@ -50,10 +52,11 @@ def _extents(tree: Rows | Result, **special: str) -> list[str]:
 
 
 def _options(job: TileFunction) -> dict[str, Any]:
-    """A best path among many states takes maxima over a whole matrix, which that library does far faster."""
     semiring = job.semiring if isinstance(job, Job) else None
-    has_long_sums = isinstance(semiring, MaxPlus) and not (semiring.termwise or semiring.looped)
-    return _OPTIONS if has_long_sums else _FOR_SHORT_SUMS
+    # A best path among many states takes maxima over a whole matrix, which that library does far faster.
+    if isinstance(semiring, MaxPlus) and not (semiring.termwise or semiring.looped):
+        return _OPTIONS
+    return _FOR_FEW_ROWS if semiring and semiring.lean else _FOR_SHORT_SUMS
 
 
 class Program:
@@ -64,12 +67,22 @@ class Program:
         self.size, self.steps = self._shapes[0][:2]
 
         def tile(parameters: list[AnyArray], inputs: list[AnyArray]) -> list[AnyArray]:
-            result = job(model.structure.unflatten(parameters), rows.structure.unflatten(inputs))
+            given = model.structure.unflatten(parameters)
+            result = job(given, rows.structure.unflatten(inputs))
             self.extents = _extents(result, by_step=STEP, totals=TOTAL)
             outputs, self._structure = jax.tree.flatten(result)
             self.outputs = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs]
-            # A transpose runs twice as fast if no reshape follows it, so that is left to NumPy.
-            return [jax.lax.collapse(output, 1) if output.ndim > 2 else output for output in outputs]
+            # Many states are swept time first. NumPy swaps those axes for nothing, as it copies the tile out.
+            wide = (
+                [(given.num_states,)]
+                if isinstance(job, Job) and given.num_states >= Semiring.many_states
+                else []
+            )
+            self._swapped = [
+                extent == STEP and output.shape[2:] in wide
+                for output, extent in zip(outputs, self.extents, strict=True)
+            ]
+            return self._swap(outputs)
 
         with backend.eagerly(), jax.set_mesh(None), jax.numpy_dtype_promotion("standard"):
             lowered = jax.jit(tile).lower(model.abstract(), rows.abstract())
@@ -80,6 +93,10 @@ class Program:
             except jax.errors.JaxRuntimeError:  # XLA's options come and go, and these only add speed.
                 self._compiled = lowered.compile()
 
+    def _swap[A: AnyArray](self, outputs: list[A]) -> list[A]:
+        pairs = zip(outputs, self._swapped, strict=True)
+        return [output.swapaxes(0, 1) if is_swapped else output for output, is_swapped in pairs]
+
     def run(self, parameters: list[AnyArray], inputs: list[AnyArray]) -> list[np.ndarray]:
         """Run on inputs that may have fewer rows or steps than the tile, and cut the outputs to match."""
         count, steps = inputs[0].shape[:2]
@@ -89,8 +106,8 @@ class Program:
                 [pad_axes(array, *shape) for array, shape in zip(inputs, self._shapes, strict=True)],
             )
         cut = []
+        outputs = self._swap(list(map(np.asarray, outputs)))
         for output, like, extent in zip(outputs, self.outputs, self.extents, strict=True):
-            output = np.asarray(output).reshape(like.shape)
             output = output if extent == TOTAL else output[:count]
             cut.append(output[:, : self.length(like, steps)] if extent == STEP else output)
         return cut

@@ -257,10 +257,10 @@ class Tile:
         """Turn steps in the semiring's layout into `[n, T, d]`, by a bare transpose, which is the fastest."""
         if not self.semiring.rows_last:
             return steps.swapaxes(0, 1)
-        matrix = lax.collapse(steps, 0, 2)
-        if on_cpu():  # There, barriers would cost a second pass.
-            return compiled.apart(jnp.transpose)(matrix).reshape(-1, *steps.shape[:2])
-        return lax.optimization_barrier(lax.optimization_barrier(matrix).T).reshape(-1, *steps.shape[:2])
+        matrix = lax.optimization_barrier(lax.collapse(steps, 0, 2)).T
+        if on_cpu():  # There, a second barrier would cost a second pass.
+            return compiled.apart(lambda matrix: matrix.reshape(-1, *steps.shape[:2]))(matrix)
+        return lax.optimization_barrier(matrix).reshape(-1, *steps.shape[:2])
 
     def time_first(self, values: Array) -> Array:
         """Undo `batch_first`."""
