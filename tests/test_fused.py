@@ -17,6 +17,7 @@ from hmmfix.engine import strategy, verbs
 from hmmfix.kernels import fused, fused_dual
 from hmmfix.learn import device_passes, tuning
 from hmmfix.learn.budget import Budget
+from hmmfix.learn.runner import Run
 from tests import interpreter
 from tests import reference as ref
 from tests.dual import paper
@@ -413,6 +414,25 @@ def test_em_keeps_its_starts_on_the_device(trouble, monkeypatch, tmp_path):
         on_host = hf.fit(obs, 2, starts=6, max_iterations=20)
     np.testing.assert_allclose(*([r.loss for r in f.history] for f in (on_device, on_host)), rtol=1e-9)
     ref.assert_probabilities(on_device.model.emission.probs, on_host.model.emission.probs, 1e-6)
+
+
+@pytest.mark.parametrize("way", ["scans"])
+def test_an_interrupted_fit_gets_its_newton_steps_back_from_the_device(monkeypatch):
+    model = hf.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], hf.NegativeBinomial([2.0, 9.0], [3.0, 3.0]))
+    obs, record = hf.sample(0, model, 200).observations, Run.record
+
+    def interrupting(run, *given):
+        record(run, *given)
+        if len(run.state.history) == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Run, "record", interrupting)
+    on_device = hf.fit(obs, 2, emission="negative-binomial", starts=3)
+    monkeypatch.setattr(backend, "platform", lambda: "cpu")
+    with jax.default_device(jax.devices("cpu")[0]):
+        on_host = hf.fit(obs, 2, emission="negative-binomial", starts=3)
+    assert on_device.status == "interrupted"
+    ref.assert_probabilities(on_device.model.transition, on_host.model.transition, 1e-6)
 
 
 @pytest.mark.parametrize("way", ["scans"])

@@ -28,11 +28,11 @@ def advancing(run: Run, exact: Exact, advance: Advance | None) -> Iterator[Calla
         step = advance or cycle
         yield lambda rows: run.record(run.candidates.put(rows, step(exact, run.candidates.take(rows))))
         return
-    kept = Kept(functools.partial(cycle, exact), exact.lanes, run.reads_models)
+    kept = Kept(run, functools.partial(cycle, exact), exact.lanes)
     try:
-        yield lambda rows: run.record(kept.advanced(run.candidates, rows))
+        yield lambda rows: run.record(kept.advanced(rows))
     finally:
-        run.state = run.state._replace(candidates=kept.returned(run.state.candidates))
+        kept.bring_back()
 
 
 def baum_welch(run: Run, phase: str, exact: Exact, passes: int, advance: Advance | None = None) -> None:

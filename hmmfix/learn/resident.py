@@ -1,7 +1,7 @@
 """Keeping candidates on an accelerator: through a round of mini-batches, or from cycle to cycle of EM."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,8 +10,11 @@ from hmmfix import backend
 from hmmfix.learn.candidates import Candidates
 from hmmfix.learn.coordinates import lane_groups
 from hmmfix.learn.device_passes import Held
+from hmmfix.learn.runner import Run
 
 Round = Callable[[Candidates], tuple[Candidates, np.ndarray]]
+# Each has the rows that it stands for, and those candidates on the device.
+type _Batches = list[tuple[np.ndarray, Candidates]]
 # All that a race looks at.
 _SCORES = ("log_likelihood", "objective", "collapses", "gains", "iterations", "converged")
 
@@ -39,42 +42,43 @@ class Rounds(NamedTuple):
 
 
 class Kept:
-    """Candidates that a device holds in batches of `lanes`. Each cycle brings back only their scores.
+    """A run's candidates, which a device holds in batches of `lanes`. Each cycle brings back their scores.
 
-    Until they are `returned`, the host's copies of their parameters are out of date, unless it `is_read`.
+    Until `bring_back`, the run's copies of their parameters are out of date, unless it `reads_models`.
     """
 
-    def __init__(self, cycle: Callable[..., Candidates], lanes: int, is_read: bool) -> None:
-        self._cycle, self._lanes, self._is_read = cycle, lanes, is_read
-        self._batches: list[tuple[np.ndarray, Candidates]] = []
+    def __init__(self, run: Run, cycle: Callable[..., Candidates], lanes: int) -> None:
+        self._run, self._cycle, self._lanes = run, cycle, lanes
+        self._batches: _Batches = []
 
-    def advanced(self, candidates: Candidates, rows: np.ndarray) -> Candidates:
-        """Take a cycle with these rows."""
-        groups = [rows[at] for at in lane_groups(len(rows), self._lanes)]
+    def advanced(self, rows: np.ndarray) -> Candidates:
+        """Return the candidates after a cycle of these rows."""
+        run, groups = self._run, [rows[at] for at in lane_groups(len(rows), self._lanes)]
         held = [row for index, _ in self._batches for row in index]
         with backend.eagerly():
             if len(groups) < len(self._batches) or not np.isin(rows, held).all():
-                candidates = self.returned(candidates)
-                self._batches = [(index, jax.device_put(candidates.take(index))) for index in groups]
-            most = candidates.iterations[rows].max()
+                self.bring_back()
+                self._batches = [(index, jax.device_put(run.candidates.take(index))) for index in groups]
+            most = run.candidates.iterations[rows].max()
             batches = [
                 (index, self._cycle(batch, most).where(np.isin(index, rows), batch))
                 for index, batch in self._batches
             ]
-        moved = _fetched(candidates, batches, Candidates._fields if self._is_read else _SCORES)
+        moved = _fetched(run.candidates, batches, Candidates._fields if run.reads_models else _SCORES)
         if np.isnan(moved.log_likelihood[rows]).any():  # Only the host can redo a pass with more care.
-            candidates = self.returned(candidates)
-            return candidates.put(rows, self._cycle(candidates.take(rows)))
+            self.bring_back()
+            return run.candidates.put(rows, self._cycle(run.candidates.take(rows)))
         self._batches = batches
         return moved
 
-    def returned[C: Candidates | None](self, candidates: C) -> C:
-        """Return the candidates with all that the device holds of them, and let go of that."""
-        batches, self._batches = self._batches, []
-        return _fetched(candidates, batches, Candidates._fields) if batches else candidates
+    def bring_back(self) -> None:
+        """Give the run all that the device holds, and let go of it."""
+        if self._batches:
+            whole = _fetched(self._run.candidates, self._batches, Candidates._fields)
+            self._run.state, self._batches = self._run.state._replace(candidates=whole), []
 
 
-def _fetched(candidates: Any, batches: list[tuple[np.ndarray, Candidates]], names: Sequence[str]) -> Any:
+def _fetched(candidates: Candidates, batches: _Batches, names: Sequence[str]) -> Candidates:
     found = jax.device_get([[getattr(batch, name) for name in names] for _, batch in batches])
     arrays = [getattr(candidates, name).copy() for name in names]
     for (index, _), parts in zip(batches, found, strict=True):
