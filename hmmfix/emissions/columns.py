@@ -30,11 +30,6 @@ def sum_over_columns(term: Callable[..., Array], x: Array, *tables: Array) -> Fl
 def column_sums(weights: Float[Array, "n d"], *columns: Array) -> tuple[Float[Array, "d D"], ...]:
     """Return the weighted sums of each array of columns, in the widest floats, with NaN counted as 0."""
     wide = parameters.widest_float()
-    if on_cpu() and all(part.size == len(part) for part in columns):
-        # So narrow a matrix product takes 2 to 6 times as long as one product for each column.
-        by_state = jax.lax.optimization_barrier(weights.T.astype(wide))
-        known = (jnp.where(jnp.isnan(part), 0, part).astype(wide).ravel() for part in columns)
-        return tuple(einsum("dn,n->d", by_state, column)[:, None] for column in known)
     joined = jnp.concatenate([part.reshape(len(part), -1).astype(wide) for part in columns], 1)
     sums = outer_sum(weights.astype(wide), jnp.where(jnp.isnan(joined), 0, joined))
     return tuple(jnp.split(sums, len(columns), 1))

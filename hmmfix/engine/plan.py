@@ -188,7 +188,9 @@ def blocks(rows: int, steps: int, states: int, slow: bool, by_kernel: bool = Fal
     # Each step of a scan costs an accelerator several launches, so there shorter blocks pay.
     is_scan = not (on_cpu() or by_kernel)
     shortest, longest = (2048, 16384) if slow else (64 if is_scan else 128 if by_kernel else 256, 1024)
-    length = min(max(round_up(rows * steps // wanted), shortest), longest)
+    # The CPU's compiled scans are efficient on fewer rows, and longer blocks need fewer run-ups.
+    pieces = wanted // 2 if on_cpu() and states <= _MOST_TERMS and not slow else wanted
+    length = min(max(round_up(rows * steps // pieces), shortest), longest)
     is_wide = rows >= wanted // (2 if is_scan else 8) and steps <= 16 * longest
     if is_wide or steps < (4 if is_scan else 8 if on_cpu() else 16) * length:
         return None
