@@ -102,7 +102,9 @@ class Problem:
         self._frozen_in_base = self.frozen
         if settings.labels is not None:
             self._attach_labels()
-        self.windows = Windows.cut(self.data, windows.length)._replace(seen=seen)
+        if any(a.values is not b.values for a, b in zip(self.data.groups, self.batch.groups, strict=True)):
+            windows = Windows.cut(self.data, windows.length)
+        self.windows = windows._replace(seen=seen)
         self.distinct_rows = self._tabulate()
 
     @cached_property

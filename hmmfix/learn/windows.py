@@ -49,7 +49,7 @@ class Windows(NamedTuple):
             offsets = np.tile(np.arange(0, group.values.shape[1], length), len(group.lengths))
             fields = (rows.values, rows.lengths, offsets > 0, offsets, rows.by_row, rows.lengths)
             pieces.append([array[rows.lengths > 0] for array in fields])
-        joined = [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
+        joined = list(map(np.concatenate, zip(*pieces, strict=True))) if len(pieces) > 1 else pieces[0]
         return cls._make([*joined, np.ones(len(joined[0])), np.zeros((len(joined[0]), 0), np.int32)])
 
     @property
