@@ -5,9 +5,12 @@
 
 DATA is a folder of the files that docs/fitting.md lists. Without it, the race runs on Python's own
 documentation. Every timing is taken in a new process with no compilation cache, and includes compiling.
+The package's Python is compiled to bytecode first, as pip does when it installs it.
 """
 
 import argparse
+import compileall
+import importlib.util
 import json
 import os
 import re
@@ -306,6 +309,7 @@ def main() -> None:
         return
     if options.data is None and not {"race", "many"} >= set(options.check):
         parser.error("these checks need the data folder")
+    compileall.compile_dir(Path(importlib.util.find_spec("hmmfix").origin).parent, quiet=2)
     for name in options.check:
         print(f"\n## {name}\n", flush=True)
         CHECKS[name](options)
