@@ -1,5 +1,6 @@
 """Tables of probabilities that mean in float32 what the user gave in float64."""
 
+import functools
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -61,6 +62,9 @@ class Probabilities(NamedTuple):
         return cls(values, jnp.log(jnp.where((values > 0) & (values < TINY), values, 1)))
 
     @classmethod
+    @functools.partial(
+        jax.jit, static_argnums=0
+    )  # Outside `jit`, a gradient takes a millisecond an operation.
     def from_logits(cls, logits: Array) -> "Probabilities":
         logs = jax.nn.log_softmax(logits)
         is_tiny = (logs < np.log(TINY).item()) & (logs > 1e-4 * ZERO_LOGIT)

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import hmmfix as hf
-from hmmfix.engine import programs
+from hmmfix.engine import programs, strategy
 from tests import reference as ref
 
 
@@ -57,6 +57,17 @@ def test_gradient_is_the_expected_counts_and_ignores_padding_and_impossible_rows
         padded = np.where(np.arange(40) < LENGTHS[:, None], OBS, 99)
         found = likelihood_gradient(traced_params(*tables), padded, LENGTHS)
         assert_gradient(found, expected_gradient(*tables, [o[:n] for o, n in zip(OBS, LENGTHS, strict=True)]))
+
+
+def test_a_gradient_outside_jit_compiles_only_the_arithmetic_that_it_needs(monkeypatch):
+    seen, attempt = [], strategy.attempt
+    monkeypatch.setattr(
+        strategy, "attempt", lambda *given: seen.append(given[3].semiring.dtype) or attempt(*given)
+    )
+    tables = example()
+    found = jax.grad(total_log_likelihood)(hf.to_unconstrained(hf.HMM(*tables)), OBS, LENGTHS)
+    assert_gradient(found, expected_gradient(*tables, [o[:n] for o, n in zip(OBS, LENGTHS, strict=True)]))
+    assert seen == [np.float32] * 2
 
 
 def test_an_impossible_row_adds_nothing_to_the_gradient():

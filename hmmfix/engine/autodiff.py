@@ -14,10 +14,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from hmmfix import parameters, part
+from hmmfix import backend, parameters, part
 from hmmfix.data.arrays import AnyArray
 from hmmfix.engine import derivatives, mesh, strategy
 from hmmfix.engine.derivatives import Function, PullBack, Tangents, is_real
+from hmmfix.engine.host import Host
 from hmmfix.engine.staged import Staged
 from hmmfix.engine.statistics import Statistics
 from hmmfix.engine.tile import Job, Recursion, Result, Rows, Verb
@@ -44,7 +45,7 @@ def split_wide(values: AnyArray) -> tuple[AnyArray, AnyArray | None]:
 def _joined(rows: Rows, rest: AnyArray | None) -> Rows:
     if rest is None:
         return rows
-    return rows._replace(values=rows.values.astype(jnp.float64) + rest.astype(jnp.float64))
+    return rows._replace(values=rows.values.astype(_DOUBLE) + rest.astype(_DOUBLE))
 
 
 def spoil(tree: PyTree, is_bad: AnyArray) -> PyTree:
@@ -72,6 +73,16 @@ def solve_staged(verb: Verb, model: HMM, rows: Rows, rest: AnyArray | None = Non
     return mesh.share(solve, model, _joined(rows, rest))
 
 
+def _solve_on_host(verb: Verb, model: HMM, rows: Rows, rest: AnyArray | None) -> Result:
+    """Run a verb on every core, compiling only the strategies that these values need."""
+    return strategy.solve(Host(), verb, model, _joined(*jax.tree.map(np.asarray, (rows, rest))))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _delivered(result: Result, rows: Rows, dtype: np.dtype) -> Result:
+    return parameters.cast(_mark_invalid(result, rows), dtype)
+
+
 def _invalid(model: HMM, rows: Rows) -> Array:
     wrong = model.emission.clean(model.split(rows.values)[0], jnp.asarray(rows.lengths))[1]
     return wrong.any(1) | rows.has_bad_length
@@ -91,11 +102,16 @@ class _Solve(Function):
         model, given = inputs
         return parameters.cast(solve_staged(self.verb, model, *given), model.dtype)
 
+    def compute_on_host(self, inputs: _Inputs) -> Result:
+        model, (rows, rest) = inputs
+        with backend.eagerly():
+            return _delivered(_solve_on_host(self.verb, model, rows, rest), rows, model.dtype)
+
     def plainly(self, way: Semiring, inputs: _Inputs) -> Result:  # type: ignore[override]
         model, rows = inputs[0], _joined(*inputs[1])
         result = Staged().map(Job(self.verb, way), part.at_precision(model, jnp.float64), rows)
         doubted = result._replace(invalid=result.invalid | jnp.isnan(result.log_likelihood))
-        return parameters.cast(_mark_invalid(doubted, rows), model.dtype)
+        return _delivered(doubted, rows, model.dtype)
 
     def choose[T](self, run: Callable[[Semiring], T], inputs: _Inputs) -> T:  # type: ignore[override]
         """Use logarithms unless the model is dense and no row is in doubt."""
@@ -119,24 +135,48 @@ class _Solve(Function):
 class _ByCounts(PullBack):
     """The likelihood's gradient by a log-parameter is an expected count, so no scan is differentiated."""
 
-    def compute(self, inputs: tuple[_Inputs, Tangents]) -> list[Array]:
-        primals, (weights, *others) = inputs
-        model, (given, rest) = primals
+    def _verb(self, primals: _Inputs, cotangents: Tangents) -> Gradient | None:
+        """Return the verb that finds the counts, if they give this gradient."""
         by_obs = jax.tree.unflatten(jax.tree.structure(primals), self.moved)[1][0].values
-        is_likelihood = all(each is None for each in others)
+        is_likelihood = cotangents[0] is not None and all(each is None for each in cotangents[1:])
         # Expected counts say nothing of the derivative by a transition's covariates.
-        if weights is None or not is_likelihood or (by_obs and model.dynamics.regressors.width):
-            return super().compute(inputs)
+        return (
+            Gradient(by_obs)
+            if is_likelihood and not (by_obs and primals[0].dynamics.regressors.width)
+            else None
+        )
 
-        rows, solve = _joined(given, rest), functools.partial(strategy.solve, Staged(), Gradient(by_obs))
-        result = mesh.share(solve, model, rows._replace(by_row=weights))
+    def compute(self, inputs: tuple[_Inputs, Tangents]) -> list[Array]:
+        if (verb := self._verb(*inputs)) is None:
+            return super().compute(inputs)
+        (model, given), weights = inputs[0], inputs[1][0]
+        solve = functools.partial(strategy.solve, Staged(), verb)
+        return self._from_counts(
+            mesh.share(solve, model, _joined(*given)._replace(by_row=weights)), inputs[0], weights
+        )
+
+    def compute_on_host(self, inputs: tuple[_Inputs, Tangents]) -> list[Array]:
+        if (verb := self._verb(*inputs)) is None:
+            return super().compute_on_host(inputs)
+        (model, (rows, rest)), weights = inputs[0], inputs[1][0]
+        with backend.eagerly():
+            result = _solve_on_host(verb, model, rows._replace(by_row=weights), rest)
+            return self._from_counts(result, inputs[0], weights)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _from_counts(self, result: Result, primals: _Inputs, weights: Array) -> list[Array]:
+        model, (given, rest) = primals
         initial = model.dynamics.by_state(jnp.sum(result.first * weights.astype(jnp.float64)[:, None], 0))
         by_model = jax.grad(Statistics(initial, *result.totals).surrogate)(
             part.at_precision(model, jnp.float64)
         )
         by_rows, by_rest = jax.tree.map(jnp.zeros_like, (given, rest))
-        found = by_model, by_rows._replace(values=result.by_step) if by_obs else by_rows, by_rest
-        is_spoiled = (_invalid(model, rows) & (weights != 0)).any()
+        found = (
+            by_model,
+            by_rows if result.by_step is None else by_rows._replace(values=result.by_step),
+            by_rest,
+        )
+        is_spoiled = (_invalid(model, _joined(given, rest)) & (weights != 0)).any()
         return [
             jnp.where(is_spoiled, jnp.nan, gradient).astype(primal.dtype)
             for gradient, primal, moves in zip(

@@ -17,7 +17,9 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
 
-from hmmfix.engine import float64
+from hmmfix.backend import on_cpu
+from hmmfix.engine import float64, mesh
+from hmmfix.pytree import is_traced
 
 # An entry for each array of a pytree, or for each of its real ones, with None for zero.
 Tangents = list[Array | None]
@@ -47,6 +49,10 @@ class Function:
     def compute(self, inputs: PyTree) -> PyTree:
         """Compute the result by any means."""
         return self.choose(lambda way: self.plainly(way, inputs), inputs)
+
+    def compute_on_host(self, inputs: PyTree) -> PyTree:
+        """Compute the result now, from concrete values on the CPU."""
+        return _run(self, inputs)
 
     def pulled_back(self, moved: tuple[bool, ...]) -> "Function":
         """Return the function that gives this one's gradient by the inputs that are marked."""
@@ -122,6 +128,9 @@ def _run(function: Function, inputs: PyTree) -> PyTree:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def call(function: Function, inputs: PyTree) -> PyTree:
     """Run a function under any of JAX's transformations."""
+    # Outside `jit`, a derivative's rules meet concrete values.
+    if on_cpu() and not mesh.shared_axes() and not is_traced(inputs):
+        return function.compute_on_host(inputs)
     return _run(function, inputs)
 
 
