@@ -81,7 +81,7 @@ def _padded(case):
     return jnp.asarray(padded), jnp.asarray([len(sequence) for sequence in case.sequences])
 
 
-def dynamax(verb, case, parallel=False):
+def dynamax(verb, case, parallel=False, options=None):
     """Its inference functions under jit and vmap, returning only what is compared."""
     # On a CPU, the parallel smoother is far slower than the sequential one.
     by_gradient = () if on_cpu() else ("smooth", "gradient", "em_step")
@@ -175,7 +175,7 @@ def dynamax(verb, case, parallel=False):
         shape = sums[:, 1:] / sums[:, :1] if case.is_gaussian else sums / sums.sum(1, keepdims=True)
         return initial / initial.sum(), moves / moves.sum(1, keepdims=True), shape
 
-    run = jax.jit({"gradient": gradient, "em_step": em_step}.get(verb, batched))
+    run = jax.jit({"gradient": gradient, "em_step": em_step}.get(verb, batched), compiler_options=options)
     data = jax.random.split(KEY, len(padded)) if verb == "sample" else padded
     pick = {
         "gradient": lambda found: found[1],
@@ -191,6 +191,17 @@ def dynamax_parallel(verb, case):
     """Its associative scan holds a d x d matrix a step, so it is tried where that is under 2 GB."""
     is_worth_trying = len(case.sequences) == 1 and case.steps * case.model.num_states**2 * 4 < 2e9
     return dynamax(verb, case, parallel=True) if is_worth_trying else None
+
+
+def dynamax_with_library(uses, fewest_states=1):
+    """The same program with XLA's CPU library kept to these uses, which can be far faster."""
+
+    def contender(verb, case):
+        if not on_cpu() or case.model.num_states < fewest_states:
+            return None
+        return dynamax(verb, case, options={"xla_cpu_experimental_ynn_fusion_type": uses})
+
+    return contender
 
 
 def hmmlearn(verb, case):
@@ -244,3 +255,8 @@ def hmmlearn(verb, case):
 
 
 PEERS = {"dynamax": dynamax, "dynamax parallel": dynamax_parallel, "hmmlearn": hmmlearn}
+# These differ from a peer only in how they are compiled, so they are timed and not checked again.
+VARIANTS = {
+    "dynamax products": dynamax_with_library("LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
+    "dynamax no library": dynamax_with_library("", fewest_states=16),
+}

@@ -25,6 +25,7 @@ import numpy as np
 from hmmfix import parameters
 from hmmfix.backend import on_cpu
 
+CONTENDERS = {"hmmfix": contenders.ours} | contenders.PEERS | contenders.VARIANTS
 CHECKED_STEPS = 20_000
 PEER_SECONDS = 0.1
 FAR_BEHIND = 3
@@ -57,7 +58,7 @@ class Cell:
     def contender(self, name, part):
         """Return the call, the function that picks what is compared, and the cost of the first call."""
         if (key := (name, part.steps)) not in self._compiled:
-            found = (contenders.PEERS | {"hmmfix": contenders.ours})[name](self.verb, part)
+            found = CONTENDERS[name](self.verb, part)
             self._compiled[key] = found and (*found, measure.first_call(found[0]))
         return self._compiled[key]
 
@@ -114,7 +115,7 @@ def prepare(shape, family, verb):
         return case.first(4096) if name == "dynamax" and shape.sequences == 1 and not on_cpu() else case
 
     calls, firsts = {}, {}
-    for name in ("hmmfix", *contenders.PEERS):
+    for name in CONTENDERS:
         if contender := racing.contender(name, part := timed_part(name)):
             calls[name], firsts[name] = (contender[0], case.steps / part.steps), contender[2]
 
@@ -122,8 +123,15 @@ def prepare(shape, family, verb):
         label = f"{shape.name} d={shape.states} {shape.sequences}x{shape.steps} {family} {verb}"
         if dissenters:
             return f"{label} differs from the result of {' and '.join(dissenters)}"
-        times = {name: measure.timing(call, firsts[name]) for name, (call, _) in calls.items()}
-        times = {name: t._replace(seconds=t.seconds * calls[name][1]) for name, t in times.items()}
+        # A peer that is far behind another after one call is not called again.
+        tried = {name: measure.once(call) for name, (call, _) in calls.items() if name != "hmmfix"}
+        bound = FAR_BEHIND * min(seconds * calls[name][1] for name, seconds in tried.items())
+        times = {}
+        for name, (call, scale) in calls.items():
+            seconds, (first_seconds, growth) = tried.get(name, np.inf), firsts[name]
+            if name == "hmmfix" or seconds * scale < bound or seconds < PEER_SECONDS / 10:
+                seconds = min(seconds, measure.best_time(call))
+            times[name] = measure.Timing(seconds * scale, max(first_seconds - seconds, 0), growth)
         ours, peers = times["hmmfix"], {name: t.seconds for name, t in times.items() if name != "hmmfix"}
         fastest = min(peers, key=peers.get)
         cell = {"family": family, "verb": verb, "ratio": peers[fastest] / ours.seconds, "peer": fastest}
