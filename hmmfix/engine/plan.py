@@ -29,7 +29,7 @@ _MOST_TO_TRANSFER = 24
 # Past this many states, a matrix product beats a compiled scan's sums of terms.
 _MOST_TERMS = 30
 # A compiled scan wants this many rows to fill its vector loops, and a step's beliefs in the nearest cache.
-_FEWEST_ROWS, _STEP_BYTES = 64, 8 << 10
+_FEWEST_ROWS, _STEP_BYTES = 64, 16 << 10
 _SKIPPED_PADDING = 1440  # It has many divisors, for runs of steps of the best length.
 
 
