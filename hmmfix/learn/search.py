@@ -1,6 +1,6 @@
 """The search among local optima: a race of the starts, then variants that split and merge states."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -76,25 +76,28 @@ def _agree(run: Run, share: float) -> bool:
 
 
 def split_and_merge(run: Run, phase: str, exact: Exact, passes: int, generations: int) -> None:
-    """Race variants of the best candidate, for as long as each generation betters the one before."""
-    most = max(tuning.MOST_VARIANTS, tuning.MERGES_TRIED * exact.problem.num_states)
-    count = min(2 * passes // tuning.PASSES_A_START, most)
+    """Race variants of the best candidate, for as long as the generations keep bettering it."""
+    moves = max(tuning.MOST_VARIANTS, tuning.MERGES_TRIED * exact.problem.num_states)
+    count = min(2 * passes // tuning.PASSES_A_START, moves)
+    is_large = exact.problem.windows.size >= tuning.LARGE_DATA and exact.windows is not exact.problem.windows
+    # If a generation can try only some of the moves, it takes several to show that none helps.
+    patience = min(round(moves / max(count, 1)), tuning.MOST_IDLE_GENERATIONS) if is_large else 1
     for generation in range(1, generations + 1) if count >= 4 else ():
         for _, rng in run.steps(phase, 1):
-            if _agree(run, tuning.SHARE_FOR_NO_VARIANTS) or not _is_worth_varying(run, generation):
+            if _agree(run, tuning.SHARE_FOR_NO_VARIANTS) or not _is_worth_varying(run, generation, patience):
                 break
             variants = _variants(exact, run.candidates.leaders(), count, rng)
             run.record(run.candidates.joined(exact.begin(variants, generation)))
         race(run, phase, exact, passes, tuning.VARIANT_CYCLES, generation)
 
 
-def _is_worth_varying(run: Run, generation: int) -> bool:
+def _is_worth_varying(run: Run, generation: int, patience: int) -> bool:
     problem, candidates, best = run.problem, run.candidates, run.candidates.leaders()
     if problem.settings.max_iterations and not best.converged[0]:
         return False
-    if generation == 1:
+    if generation <= patience:
         return True
-    earlier = candidates.take(candidates.generation < generation - 1).leaders()
+    earlier = candidates.take(candidates.generation < generation - patience).leaders()
     enough = max(problem.margin, tuning.WORTHWHILE * min(problem.num_parameters, 1000))
     return bool(
         best.collapses[0] < earlier.collapses[0] or best.objective[0] >= earlier.objective[0] + enough
@@ -103,20 +106,26 @@ def _is_worth_varying(run: Run, generation: int) -> bool:
 
 def _variants(exact: Exact, best: Candidates, count: int, rng: np.random.Generator) -> np.ndarray:
     """Return the best candidate with its closed transitions reopened, and then with one move each."""
+    problem = exact.problem
+    merges, visits = _cheapest_merges(exact, best, rng), problem.visits(best.statistics[0])
+    # Few states have few moves, which are then tried again with other noise.
+    moves = (_likeliest_moves(merges, visits, rng) * count)[: count - 1]
+    variants = _moved(exact, best, [None, *moves], rng)
+    for variant, move in zip(variants[1:], moves, strict=True):
+        variant += _pushed_apart(problem, best.theta[0], move[1:], rng)
+    return variants
+
+
+def _moved(
+    exact: Exact, best: Candidates, moves: Sequence[Move | None], rng: np.random.Generator
+) -> np.ndarray:
+    """Return the candidate after each move, with the two halves of the split state still alike."""
     problem, theta, d = exact.problem, best.theta[0], exact.problem.num_states
     found, visits = problem.space.statistics.unpack(best.statistics[0]), problem.visits(best.statistics[0])
     model, counts = problem.space.decode(theta), problem.base.dynamics.move_counts(found.transition)
-    is_sufficient = model.emission.has_m_step
-    traits = (
-        _by_state(found.emission, d) / (visits[:, None] + 1e-9)
-        if is_sufficient
-        else _by_state(model.emission, d)
-    )
-    # Few states have few moves, which are then tried again with other noise.
-    moves = (_likeliest_moves(traits, visits, rng) * count)[: count - 1]
-    shares = [np.eye(d), *(_shares(d, *move) for move in moves)]
+    shares = [_shares(d, *move) if move else np.eye(d) for move in moves]
 
-    if is_sufficient:
+    if model.emission.has_m_step:
         mixed = [found._replace(emission=jax.tree.map(_mixer(each), found.emission)) for each in shares]
         thetas = exact.update(np.tile(theta, (len(shares), 1)), np.stack([pack(m, np) for m in mixed])).onward
         emissions = [problem.space.decode(each).emission for each in thetas]
@@ -124,14 +133,14 @@ def _variants(exact: Exact, best: Candidates, count: int, rng: np.random.Generat
         emissions = [model.emission.permuted((each * visits).argmax(1)) for each in shares]
 
     variants = []
-    for move, each, emission in zip([None, *moves], shares, emissions, strict=True):
+    for move, each, emission in zip(moves, shares, emissions, strict=True):
         moved = each @ counts @ each.T
         if move and rng.random() < 0.5:  # The two halves may be regimes of their own, or mix freely.
             moved[np.ix_(move[1:], move[1:])] *= [[1.9, 0.1], [0.1, 1.9]]
         moved += (tuning.REOPENED * moved.sum(1, keepdims=True) + 0.5) / d
         # A subset of the data may hold no sequence's start.
-        variant = assembled(problem, each @ found.initial + max(found.initial.mean(), 1e-9), moved, emission)
-        variants.append(variant + _pushed_apart(problem, theta, move[1:], rng) if move else variant)
+        initial = each @ found.initial + max(found.initial.mean(), 1e-9)
+        variants.append(assembled(problem, initial, moved, emission))
     return np.stack(variants)
 
 
@@ -157,26 +166,38 @@ def _shares(d: int, kept: int, freed: int, split: int) -> np.ndarray:
     return shares
 
 
-def _likeliest_moves(traits: np.ndarray, visits: np.ndarray, rng: np.random.Generator) -> list[Move]:
-    if (d := len(visits)) < 3:
+def _cheapest_merges(exact: Exact, best: Candidates, rng: np.random.Generator) -> list[tuple[int, int]]:
+    """Return the pairs of states whose merging loses the least likelihood."""
+    problem, d = exact.problem, exact.problem.num_states
+    if d < 3:
         return []
-    # Ward's cost of merging is small for twins, and for a state that is hardly used.
+    found, visits = problem.space.statistics.unpack(best.statistics[0]), problem.visits(best.statistics[0])
+    if problem.base.emission.has_m_step:
+        traits = _by_state(found.emission, d) / (visits[:, None] + 1e-9)
+    else:
+        traits = _by_state(problem.space.decode(best.theta[0]).emission, d)
+    # Ward's cost is small for twins, but also for a rare state that is like no other, so it only shortlists.
     points = np.sign(traits) * np.sqrt(abs(traits))
-    norms = (points**2).sum(1)
-    costs = (
-        (norms + norms[:, None] - 2 * points @ points.T)
-        * np.outer(visits, visits)
-        / (visits + visits[:, None] + 1e-9)
-    )
-    first, second = np.triu_indices(d, 1)
-    cheapest = np.argsort(costs[first, second], kind="stable")[: tuning.MERGES_TRIED]
-    kept, freed = first[cheapest].tolist(), second[cheapest].tolist()
+    norms, (first, second) = (points**2).sum(1), np.triu_indices(d, 1)
+    distances = norms + norms[:, None] - 2 * points @ points.T
+    costs = distances * np.outer(visits, visits) / (visits + visits[:, None] + 1e-9)
+    shortlist = np.argsort(costs[first, second], kind="stable")[: tuning.MERGES_SCORED_A_STATE * d]
+    pairs = list(zip(first[shortlist].tolist(), second[shortlist].tolist(), strict=True))
+    if len(pairs) <= tuning.MERGES_TRIED:
+        return pairs
+    merged = exact.begin(_moved(exact, best, [(kept, freed, kept) for kept, freed in pairs], rng))
+    return [pairs[at] for at in np.argsort(-merged.objective, kind="stable")[: tuning.MERGES_TRIED]]
+
+
+def _likeliest_moves(
+    merges: list[tuple[int, int]], visits: np.ndarray, rng: np.random.Generator
+) -> list[Move]:
     ranked: list[tuple[int, float, Move]] = []
     # Which state is split matters more than which are merged, so each is split once before any is twice.
-    for split in range(d):
-        odds = np.log(visits[split] + 1) - np.arange(len(kept)) / 2 + rng.gumbel(size=len(kept))
-        possible = [at for at in np.argsort(-odds).tolist() if freed[at] != split]
-        ranked += [(turn, -odds[at], (kept[at], freed[at], split)) for turn, at in enumerate(possible)]
+    for split in range(len(visits)):
+        odds = np.log(visits[split] + 1) - np.arange(len(merges)) / 2 + rng.gumbel(size=len(merges))
+        possible = [at for at in np.argsort(-odds).tolist() if merges[at][1] != split]
+        ranked += [(turn, -odds[at], (*merges[at], split)) for turn, at in enumerate(possible)]
     return [move for _, _, move in sorted(ranked)]
 
 

@@ -50,9 +50,10 @@ MOST_DISTINCT_ROWS, LEAST_STEPS_TO_TABULATE, LEAST_REPEATS = 4096, 1 << 14, 8
 
 # Split and merge. Small, and sampled HMMs.
 GENERATIONS = 8
+MOST_IDLE_GENERATIONS = 3  # On a subset of large data. Chromatin.
 MOST_VARIANTS = 16  # Or, with more states, one for each merge and split.
 LEAN_TO_VARIANTS = 0.5  # On large data a variant finds the best fit far more often than a start. Chromatin.
-MERGES_TRIED = 3
+MERGES_SCORED_A_STATE, MERGES_TRIED = 2, 3  # Chromatin.
 WORTHWHILE = (
     0.05  # A generation that gains fewer nats a parameter has only found another way to fit the noise.
 )

@@ -7,7 +7,7 @@ import hmmfix as hf
 from hmmfix.learn.budget import Budget
 from hmmfix.learn.problem import Problem
 from hmmfix.learn.repeats import distinct_rows
-from hmmfix.learn.search import _likeliest_moves
+from hmmfix.learn.search import _cheapest_merges, _likeliest_moves
 from hmmfix.learn.settings import Settings
 from tests import reference
 
@@ -59,9 +59,19 @@ def test_the_status_says_when_no_two_starts_agree():
     assert (apart.status, apart.converged, apart.starts_agreed) == ("starts disagreed", True, 1)
 
 
+def test_states_that_emit_alike_are_not_merged_if_they_lead_to_different_ones():
+    # A cycle through 0, 1 or 4, 2 and 3. States 0 and 2 emit alike, and 1 and 4 nearly so.
+    moves = np.array([[0, 0.5, 0, 0, 0.5], *np.eye(5)[[2, 3, 0, 2]]]) * 0.95 + 0.01
+    model = hf.HMM(np.full(5, 0.2), moves, hf.Poisson([3, 20, 3, 60, 22]))
+    counts = np.asarray(hf.sample(0, model, 500).observations)
+    problem = Problem(counts, None, Settings(5, start=model))
+    exact = Budget(problem).whole
+    assert _cheapest_merges(exact, exact.begin(problem.theta[None]), np.random.default_rng(0))[0] == (1, 4)
+
+
 def test_variants_split_every_state_before_any_twice():
     rng, visits = np.random.default_rng(0), np.array([1e6, 1e5, 1e4, 1e3, 100, 10, 1])
-    moves = _likeliest_moves(rng.random((7, 3)), visits, rng)
+    moves = _likeliest_moves([(0, 1), (2, 5), (3, 5)], visits, rng)
     splittable = {split for _, _, split in moves}
     assert len(splittable) >= 6 and {split for _, _, split in moves[: len(splittable)]} == splittable
     assert len(set(moves)) == 18 and all(freed != split for _, freed, split in moves)
