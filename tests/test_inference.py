@@ -75,6 +75,19 @@ def test_an_impossible_row_leaves_the_others_alone():
     assert hf.smooth(model, obs, [3, 1]).smoothed.any(2).tolist() == [[False] * 3, [True, False, False]]
 
 
+@pytest.mark.parametrize(("kind", "d"), [("dense", 70), ("left_to_right", 40)])
+def test_many_states_in_a_padded_batch(kind, d):
+    rng, lengths = np.random.default_rng(0), [9, 2, 0]
+    initial, transition, emission = ref.random_parameters(rng, kind, d, 4)
+    model, obs = hf.HMM(initial, transition, emission), rng.integers(4, size=(3, 12))
+    found = np.stack([hf.filter(model, obs, lengths).filtered, hf.smooth(model, obs, lengths).smoothed])
+    expected = np.zeros((2, 3, 12, d))
+    for row, length in enumerate(lengths[:2]):
+        exact = ref.forward_backward(initial, transition, ref.symbol_logs(emission, obs[row, :length]))
+        expected[:, row, :length] = exact.filtered, exact.smoothed
+    ref.assert_probabilities(found, expected)
+
+
 def test_top_symbols_are_the_largest_predictions():
     model = hf.HMM(*example())
     full, top = hf.predict(model, OBS), hf.predict_top(model, OBS, 2)

@@ -31,7 +31,11 @@ def column_sums(weights: Float[Array, "n d"], *columns: Array) -> tuple[Float[Ar
     """Return the weighted sums of each array of columns, in the widest floats, with NaN counted as 0."""
     wide = parameters.widest_float()
     joined = jnp.concatenate([part.reshape(len(part), -1).astype(wide) for part in columns], 1)
-    sums = outer_sum(weights.astype(wide), jnp.where(jnp.isnan(joined), 0, joined))
+    weights, joined = weights.astype(wide), jnp.where(jnp.isnan(joined), 0, joined)
+    if on_cpu() and joined.shape[1] == len(columns):  # So narrow a product is twice as fast this way round.
+        sums = einsum("dn,nk->dk", jax.lax.optimization_barrier(weights.T), joined)
+    else:
+        sums = outer_sum(weights, joined)
     return tuple(jnp.split(sums, len(columns), 1))
 
 
