@@ -114,8 +114,7 @@ class Budget:
         # Float32 is enough to rank starts, and a long search repays its second program.
         is_race = windows.size >= tuning.LARGE_DATA and exact is not self.whole and self.settings.polish
         is_safe = self._is_long_lookup and self.problem.forgets
-        repays = self.states >= tuning.LEAST_STATES_FOR_FLOAT32
-        return exact.at_precision(np.float32) if is_race and is_safe and repays else exact
+        return exact.at_precision(np.float32) if is_race and is_safe else exact
 
     @cached_property
     def glimpse(self) -> Exact:

@@ -2,7 +2,7 @@
 
 - Small: its `--check seeds`. Phage lambda, the earthquakes, vowels, the geyser and simulated returns.
 - Text: its `--check characters`. The Federalist and Shakespeare, on the held-out tenths that it reports.
-- Chromatin: its `--check chromatin`, on seeds from 100, which it does not report.
+- Chromatin: its `--check chromatin`, on seeds from 20, which it does not report.
 - Reasoned: chosen by an argument, and tuned on nothing.
 """
 
@@ -15,7 +15,6 @@ SEARCH_WORK = 5e10
 POLISH_WORK = 1e11
 # Past this many steps, the search's work grows as their square root, up to this factor. Chromatin.
 LARGE_DATA, MOST_FOR_SIZE = 1 << 20, 3
-LEAST_STATES_FOR_FLOAT32 = 16  # With fewer, a race gains less from it than a second program costs. Timed.
 PASSES_A_START = 40
 PASSES_A_SEARCH = 1200  # The subset that starts are compared on allows this many,
 LEAST_SEARCH_STEPS, SEARCH_STEPS_A_PARAMETER = 1 << 15, 30  # but has at least this many steps.
