@@ -9,6 +9,7 @@ from scipy import integrate, optimize, special, stats
 import hmmfix as hf
 from hmmfix import backend, part
 from hmmfix.part import Limits
+from tests import reference as ref
 from tests.family_examples import EXAMPLES
 
 NEW = [name for name in EXAMPLES if name not in ("poisson", "gamma")]
@@ -129,3 +130,16 @@ def test_one_m_step_solves_the_likelihood_equations_at_extreme_parameters(emissi
         assert second == pytest.approx(
             optimize.brentq(lambda k: special.i1e(k) / special.i0e(k) - length, 1, 1e8)
         )
+
+
+def test_many_counts_are_scored_alike_whether_or_not_a_table_holds_them():
+    rng, means, sizes = np.random.default_rng(0), np.array([3.0, 1020.0]), np.array([2.0, 50.0])
+    initial, transition = [0.5, 0.5], [[0.7, 0.3], [0.4, 0.6]]
+    obs = rng.poisson(5, (64, 512)).astype(float)
+    obs[0, :6] = 0, np.nan, 1023, 1024, 1500, -1
+    model = hf.HMM(initial, transition, hf.NegativeBinomial(means, sizes))
+    counts = obs[0, :, None]
+    logs = np.where(counts >= 0, stats.nbinom.logpmf(counts, sizes, sizes / (sizes + means)), 0)
+    expected, found = ref.forward_backward(initial, transition, logs), hf.smooth(model, obs)
+    ref.assert_log_likelihood(found.log_likelihood[0], expected.log_likelihood, 512)
+    ref.assert_probabilities(found.smoothed[0], expected.smoothed)

@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
@@ -17,12 +18,13 @@ from hmmfix.compiling import Effort
 from hmmfix.data.arrays import AnyArray
 from hmmfix.emissions import Emission
 from hmmfix.kernels import compiled, fused, loops
-from hmmfix.kernels.semirings import COARSE_LOG_DENSITY, Scaled, Semiring
+from hmmfix.kernels.semirings import COARSE_LOG_DENSITY, Scaled, Semiring, lookup
 from hmmfix.kernels.sweep import Chain, Evidence, Keep, Swept, sweep
 from hmmfix.model import HMM
 from hmmfix.sizes import pad_axes
 
 _TINY = 512
+_TABULATED = 1024  # Counts under this are looked up, if their family is slow to score.
 
 # Fields that not every verb has are typed as pytrees, of which None is the empty one.
 type ByState = PyTree[Float[AnyArray, "n d"]]
@@ -144,6 +146,19 @@ def _clean(emission: Emission, values: Array, lengths: Array) -> tuple[Array, Ar
     return obs.swapaxes(0, 1), wrong.any(1)
 
 
+def _tabulated(evidence: Callable[[Array], Evidence], dtype: np.dtype) -> Callable[[Array], Evidence]:
+    """Score each small count and then a gap once, and look them up at any step that has no other value."""
+    table = evidence(jnp.asarray(np.r_[:_TABULATED, np.nan], dtype))
+
+    def look_up(x: Array) -> Evidence:
+        places = jnp.where(jnp.isnan(x), _TABULATED, x).astype(jnp.int32)
+        return jax.tree.map(
+            lambda part: lookup(part, places, part.ndim - 1) if jnp.ndim(part) else part, table
+        )
+
+    return lambda x: lax.cond(((x < 0) | (x >= _TABULATED)).any(), evidence, look_up, x)
+
+
 class Tile:
     """What a verb works with: the model in the semiring's dtype, and clean, time-major observations."""
 
@@ -194,6 +209,10 @@ class Tile:
             likelihood = jnp.exp(below_peak.astype(semiring.dtype))
             return Evidence(likelihood, peak.astype(jnp.float64), emission.observed(x))
 
+        are_counts = emission.is_discrete and self.obs.ndim == 2 and self.obs.dtype.kind == "f"
+        is_slow = emission.relative_cost > 1 and self.obs.size >= 16 * _TABULATED
+        if semiring.termwise and are_counts and is_slow:
+            return _tabulated(evidence, self.obs.dtype)
         return evidence
 
     def sweep(self, keep: Keep = lambda step: None, resumable: bool = False, is_open: bool = False) -> Swept:
