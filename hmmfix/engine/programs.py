@@ -18,6 +18,7 @@ from hmmfix.kernels.semirings import MaxPlus, Semiring
 from hmmfix.sizes import pad_axes
 
 ROW, STEP, TOTAL = "row", "step", "total"
+_FEW_TO_COPY = 24  # NumPy is slow to copy shorter runs of numbers.
 # The host has a tile on each core, so XLA need not share a tile's small operations among threads too.
 _OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
@@ -59,6 +60,14 @@ def _options(job: TileFunction) -> dict[str, Any]:
     return _FOR_FEW_ROWS if semiring and semiring.lean else _FOR_SHORT_SUMS
 
 
+def _time_first_width(job: TileFunction, model: PyTree) -> tuple[int] | None:
+    """Return the shape of a belief, if it is wide and the job sweeps it with the states last."""
+    if not isinstance(job, Job):
+        return None
+    fewest = _FEW_TO_COPY if job.semiring.looped else Semiring.many_states
+    return (model.num_states,) if model.num_states >= fewest else None
+
+
 class Program:
     """A job compiled for one shape of tile. It takes and gives flat lists of arrays."""
 
@@ -72,16 +81,9 @@ class Program:
             self.extents = _extents(result, by_step=STEP, totals=TOTAL)
             outputs, self._structure = jax.tree.flatten(result)
             self.outputs = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs]
-            # Many states are swept time first. NumPy swaps those axes for nothing, as it copies the tile out.
-            wide = (
-                [(given.num_states,)]
-                if isinstance(job, Job) and given.num_states >= Semiring.many_states
-                else []
-            )
-            self._swapped = [
-                extent == STEP and output.shape[2:] in wide
-                for output, extent in zip(outputs, self.extents, strict=True)
-            ]
+            # NumPy swaps the steps and the rows for nothing, as it copies the tile out.
+            pairs, width = zip(outputs, self.extents, strict=True), _time_first_width(job, given)
+            self._swapped = [extent == STEP and output.shape[2:] == width for output, extent in pairs]
             return self._swap(outputs)
 
         with backend.eagerly(), jax.set_mesh(None), jax.numpy_dtype_promotion("standard"):

@@ -188,7 +188,7 @@ def _single_between_transfers(task: _Task) -> Iterator[Strategy]:
     is_plain = not (task.verb.path or task.verb.continues) and model.dtype == _SINGLE
     is_cheap = plan.is_termwise(model) and plan.transfers_pay(task.sequences, model.num_states)
     if blocks and is_plain and is_cheap and task.transfers_first and is_dense(model, Scaled(_SINGLE)):
-        yield Strategy(Scaled(_SINGLE), blocks._replace(run_up=0, most_passes=1))
+        yield Strategy(Scaled(_SINGLE), plan.Blocks(min(blocks.length, SHORT // 2), run_up=0, most_passes=1))
 
 
 def strategies(verb: Verb, model: HMM, count: int, steps: int, concrete: bool) -> list[Strategy]:
