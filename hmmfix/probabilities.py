@@ -61,10 +61,9 @@ class Probabilities(NamedTuple):
         """Wrap distributions that a computation gave."""
         return cls(values, jnp.log(jnp.where((values > 0) & (values < TINY), values, 1)))
 
+    # Jitted, since outside `jit` a gradient takes a millisecond for each operation.
     @classmethod
-    @functools.partial(
-        jax.jit, static_argnums=0
-    )  # Outside `jit`, a gradient takes a millisecond an operation.
+    @functools.partial(jax.jit, static_argnums=0)
     def from_logits(cls, logits: Array) -> "Probabilities":
         logs = jax.nn.log_softmax(logits)
         is_tiny = (logs < np.log(TINY).item()) & (logs > 1e-4 * ZERO_LOGIT)
