@@ -59,8 +59,10 @@ def test_the_fits_of_a_choice_run_at_once_and_end_as_they_do_alone(two_cores, mo
     assert max(done / total for _, done, total in reports) == 1
 
 
-def test_ctrl_c_ends_a_choice_at_the_candidate_in_hand(two_cores, monkeypatch):
-    solve = side_by_side.solve
+def test_ctrl_c_ends_a_choice_at_the_candidate_in_hand(two_cores, monkeypatch, request):
+    # A job that a shell has put in the background starts with Ctrl-C ignored.
+    solve, handler = side_by_side.solve, signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
 
     def pressing_ctrl_c(problem, stop):
         if problem.num_states == 2:  # The fit of three states is in hand by then.
