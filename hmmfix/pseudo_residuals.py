@@ -102,10 +102,10 @@ def _of_steps(
 
     def fill(start: int) -> None:
         at = seen[start : start + size]
-        given = steps.take(at, 0), shares(beliefs.take(at, 0)), uniforms[start : start + size]
-        found = _scores(emission, *given, in_logs=False)
+        x, weights, drawn = steps.take(at, 0), shares(beliefs.take(at, 0)), uniforms[start : start + size]
+        found = _scores(emission, x, weights, drawn, in_logs=False)
         if len(far := np.unique(np.nonzero(abs(found) > _FAR)[0])):
-            found[far] = _scores(emission, *(array[far] for array in given), in_logs=True)
+            found[far] = _scores(emission, x[far], weights[far], drawn[far], in_logs=True)
         scores[at] = found
 
     side_by_side(fill, range(0, len(seen), size))

@@ -95,7 +95,7 @@ class Program:
             except jax.errors.JaxRuntimeError:  # XLA's options come and go, and these only add speed.
                 self._compiled = lowered.compile()
 
-    def _swap[A: AnyArray](self, outputs: list[A]) -> list[A]:
+    def _swap(self, outputs: list[Any]) -> list[Any]:
         pairs = zip(outputs, self._swapped, strict=True)
         return [output.swapaxes(0, 1) if is_swapped else output for output, is_swapped in pairs]
 

@@ -241,6 +241,7 @@ def run(
     programs: int,
     warps: int,
     into: Sequence[Array] = (),
+    /,
     **constants: Hashable,
 ) -> list[Array]:
     """Run a kernel of `kernels/triton`, or raise `CannotBuild`. It has a `vmap`, but no derivative.

@@ -100,7 +100,7 @@ class _Blocks:
 
         Every cutting is launched, so that the host is never asked. Those that are not needed do nothing.
         """
-        cutting, *longer = (np.array(each, np.int32) for each in self.cuttings)
+        cutting, *longer = (jnp.array(each, jnp.int32) for each in self.cuttings)
         found = launch(cutting)
         for other in longer:
             is_done = is_sound(cutting, *found[-2:])

@@ -197,7 +197,9 @@ def _likeliest_moves(
     for split in range(len(visits)):
         odds = np.log(visits[split] + 1) - np.arange(len(merges)) / 2 + rng.gumbel(size=len(merges))
         possible = [at for at in np.argsort(-odds).tolist() if merges[at][1] != split]
-        ranked += [(turn, -odds[at], (*merges[at], split)) for turn, at in enumerate(possible)]
+        for turn, at in enumerate(possible):
+            kept, freed = merges[at]
+            ranked.append((turn, -odds[at], (kept, freed, split)))
     return [move for _, _, move in sorted(ranked)]
 
 
