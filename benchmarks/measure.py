@@ -67,12 +67,6 @@ def first_call(call):
     return first, max(sizes) - sizes[0]
 
 
-def timing(call, first=None):
-    """Time a first call, unless that is given, and then repeated ones."""
-    (first_seconds, growth), seconds = first or first_call(call), best_time(call)
-    return Timing(seconds, max(first_seconds - seconds, 0), growth)
-
-
 @functools.cache
 def matmul_rate():
     """Float32 operations a second, at full precision."""

@@ -206,12 +206,11 @@ class Mixture(Law):
         return Tails(*(_log_sum(log_weights + tail) for tail in self.law.log_tails(x[..., None])))
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        weights = self.weights
         # A state that cannot occur may have no finite moments.
-        means, variances = (np.where(weights == 0, 0, moment) for moment in self.law.moments())
+        means, variances = (np.where(self.weights == 0, 0, moment) for moment in self.law.moments())
         with np.errstate(invalid="ignore"):
-            mean = (weights * means).sum(-1)
-            return mean, (weights * (variances + (means - mean[..., None]) ** 2)).sum(-1)
+            mean = (self.weights * means).sum(-1)
+            return mean, (self.weights * (variances + (means - mean[..., None]) ** 2)).sum(-1)
 
 
 def _log_sum(logs: np.ndarray) -> np.ndarray:
